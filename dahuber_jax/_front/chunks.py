@@ -1,0 +1,125 @@
+"""Solving a flat batch in chunks.
+
+A vmapped loop runs as long as its slowest member and streams all of them through memory on every
+step. So a CPU solves a cache's worth at a time; an accelerator takes far more.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._math import control
+from .._solvers.problem import CORE_NDIM, Problem, Settings, Solution
+from .solvers import Pass
+
+_ACCELERATOR_CHUNK_BYTES = 2**30
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """Solutions as the rows of one float array, which is far cheaper to move than many."""
+
+    rows: Any
+    layout: Any = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(solution: Solution, dtype: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(solution)
+        parts = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jnp.integer)) for leaf in leaves)
+        row = jnp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves])
+        return Packed(row, (structure, parts))
+
+    def unpack(self) -> Solution:
+        structure, parts = self.layout
+        leaves, start = [], 0
+        for shape, is_integer in parts:
+            stop = start + math.prod(shape)
+            leaf = self.rows[..., start:stop].reshape(self.rows.shape[:-1] + shape)
+            leaves.append(leaf.astype(np.int32) if is_integer else leaf)
+            start = stop
+        return structure.unflatten(leaves)
+
+
+def batched_fields(problem: Problem) -> dict[str, Any]:
+    """The fields that have batch axes. All replications share the others."""
+    fields = zip(problem._fields, problem, CORE_NDIM, strict=True)
+    return {name: v for name, v, core in fields if v is not None and v.ndim > core}
+
+
+def batch_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
+    return {
+        name: value.shape[: value.ndim - getattr(CORE_NDIM, name)]
+        for name, value in batched_fields(problem).items()
+    }
+
+
+def bytes_per_replication(problem: Problem, itemsize: int) -> tuple[int, int]:
+    """The data that each replication has to itself, and the size of a shared X."""
+    n, batched = problem.y.shape[-1], batched_fields(problem)
+    design = 0 if problem.X is None else n * problem.X.shape[-1]
+    if "X" in batched or "weights" in batched:
+        return itemsize * (n + design), 0
+    return itemsize * n, itemsize * design
+
+
+def chunk_size(step: Pass, problem: Problem, itemsize: int) -> int:
+    own, shared = bytes_per_replication(problem, itemsize)
+    if not control.on_cpu():
+        return max(1, _ACCELERATOR_CHUNK_BYTES // (own + shared))
+    # A large shared X is read once for each chunk, so there a chunk should be wide.
+    budget = max(step.chunk_bytes, shared // 4 if step.chunk_bytes > 2**16 else 0)
+    return 1 << min(8, max(0, (budget // own).bit_length() - 1))
+
+
+def chunk_solver(
+    step: Pass, settings: Settings, problem: Problem
+) -> Callable[[dict[str, Array]], Packed]:
+    """A function that solves for some rows of the batched fields; or for none, if none are."""
+    shared = None
+    if step.prepare and not {"X", "weights"} & batched_fields(problem).keys():
+        shared = step.prepare(problem, settings)
+
+    def solve_one(fields: dict[str, Array]) -> Packed:
+        one = problem._replace(**fields)
+        prepared = [shared or step.prepare(one, settings)] if step.prepare else []
+        return Packed.of(step.solve(one, settings, *prepared), problem.y.dtype)
+
+    def solve(fields: dict[str, Array]) -> Packed:
+        if not fields:
+            return solve_one({})
+        if len(next(iter(fields.values()))) > 1:
+            return jax.vmap(solve_one)(fields)
+        # Alone, a replication's branches are real branches.
+        solved = solve_one({name: value[0] for name, value in fields.items()})
+        return Packed(solved.rows[None], solved.layout)
+
+    return solve
+
+
+def sweep(step: Pass, settings: Settings, problem: Problem, count: Array | None = None) -> Packed:
+    """Solve a problem with at most one batch axis, or only its first `count` replications."""
+    fields, solve = batched_fields(problem), chunk_solver(step, settings, problem)
+    size = len(next(iter(fields.values()))) if fields else 1
+    chunk = chunk_size(step, problem, problem.y.dtype.itemsize)
+    if size <= chunk:
+        return solve(fields)
+
+    @jax.jit  # So that the shape and the loop share one trace.
+    def solve_from(start: Array) -> Packed:
+        return solve({k: lax.dynamic_slice_in_dim(v, start, chunk) for k, v in fields.items()})
+
+    def fill(i: Array, rows: Array) -> Array:
+        start = jnp.minimum(i * chunk, size - chunk).astype(jnp.int32)  # The last may overlap.
+        return lax.dynamic_update_slice_in_dim(rows, solve_from(start).rows, start, 0)
+
+    one = jax.eval_shape(solve_from, jnp.int32(0))
+    rows = jnp.zeros((size, one.rows.shape[1]), one.rows.dtype)
+    chunks = -(-(size if count is None else count) // chunk)
+    return Packed(lax.fori_loop(0, chunks, fill, rows), one.layout)

@@ -1,0 +1,110 @@
+"""The route from checked input to a fit: where it is solved, in what precision, and as what."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._math.precision import host_dtype, is_traced, jax_dtype
+from .._solvers.problem import Problem, Settings, Solution
+from .data import check_batch_shapes
+from .host import solve_on_host
+from .reporting import warn_of
+from .solvers import TRUNCATION, Solver
+from .traced import solve_traced
+
+T = TypeVar("T")
+
+
+def _is_on_accelerator(array: Any) -> bool:
+    """Whether the array lives anywhere but on one CPU device, whose memory NumPy can read."""
+    devices = array.devices() if isinstance(array, jax.Array) else ()
+    return len(devices) > 1 or any(device.platform != "cpu" for device in devices)
+
+
+def loses_digits(array: Any, dtype: np.dtype) -> bool:
+    return isinstance(array, np.ndarray) and host_dtype(array).itemsize > dtype.itemsize
+
+
+def narrowing_origin(array: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
+    """A typical value along `axis`, exact in `dtype`, to subtract before narrowing to it."""
+    sample = np.moveaxis(array, axis, 0)[:: max(1, array.shape[axis] // 101)].astype(np.float64)
+    with warnings.catch_warnings(action="ignore"):  # A slice may be all NaN.
+        origin = np.nanmedian(sample, axis=0).astype(dtype)
+    return np.where(np.isfinite(origin), origin, 0)
+
+
+def _solve_in_jax(solver: Solver, settings: Settings, problem: Problem, dtype: Any) -> Solution:
+    X_origin = y_origin = None
+    if settings.fit_intercept and solver is not TRUNCATION:
+        if loses_digits(problem.X, dtype):
+            X_origin = narrowing_origin(problem.X, -2, dtype)
+            problem = problem._replace(X=problem.X - X_origin[..., None, :].astype(np.float64))
+        if loses_digits(problem.y, dtype):
+            y_origin = narrowing_origin(problem.y, -1, dtype)
+            problem = problem._replace(y=problem.y - y_origin[..., None].astype(np.float64))
+    problem = jax.tree.map(lambda value: jnp.asarray(value, dtype), problem)
+    solution = solve_traced(solver, settings, problem).unpack()
+    return _moved_back(solution, X_origin, y_origin, is_path=settings.grid_size > 0)
+
+
+def _moved_back(solution: Solution, X_origin: Any, y_origin: Any, is_path: bool) -> Solution:
+    if X_origin is None and y_origin is None:
+        return solution
+    theta, shift, center = solution.first.theta, 0, solution.center
+    if y_origin is not None:
+        shift = jnp.broadcast_to(y_origin[..., None] if is_path else y_origin, theta.shape[:-1])
+    if X_origin is not None and center is not None:
+        # The origin becomes the centre: their sum would be rounded.
+        shift = shift - jnp.sum(center * theta[..., 1:], axis=-1)
+        center = jnp.broadcast_to(X_origin[..., None, :] if is_path else X_origin, center.shape)
+    first, second = (
+        stage and stage._replace(theta=stage.theta.at[..., 0].add(shift))
+        for stage in (solution.first, solution.second)
+    )
+    assert first is not None
+    return solution._replace(first=first, second=second, center=center)
+
+
+def fit(solver: Solver, settings: Settings, problem: Problem, build: Callable[[Solution], T]) -> T:
+    """Solve `problem`, and let `build` make the result from its solution."""
+    check_batch_shapes(problem)
+    given = [value for value in problem if value is not None]
+    data = [value for value in (problem.y, problem.X) if value is not None]
+    if is_traced(*given) or any(map(_is_on_accelerator, given)):
+        solution = _solve_in_jax(solver, settings, problem, jax_dtype(*data))
+        if not is_traced(solution.status):
+            warn_of(jnp.max(solution.status) and solution.status)
+        return build(solution)
+
+    in_jax = [value for value in (*data, problem.weights) if isinstance(value, jax.Array)]
+    dtype = host_dtype(*data)
+    if in_jax:
+        dtype = np.promote_types(dtype, jax_dtype(*data))
+    on_host = Problem(*(value if value is None else np.asarray(value) for value in problem))
+    solution = solve_on_host(solver, settings, on_host, dtype).unpack()
+    warn_of(solution.status)
+    if not in_jax:
+        return jax.tree.map(
+            lambda leaf: leaf[()] if leaf.ndim == 0 else leaf.copy(), build(solution)
+        )
+    result_dtype = jax_dtype(*data)
+    result = jax.tree.map(
+        lambda leaf: np.asarray(leaf, result_dtype if leaf.dtype.kind == "f" else None),
+        build(_centered_for(solution, result_dtype)),
+    )
+    return jax.device_put(result, in_jax[0].sharding if in_jax[0].committed else None)
+
+
+def _centered_for(solution: Solution, dtype: np.dtype) -> Solution:
+    """The same fit about a centre that `dtype` holds exactly, so that it predicts as well there."""
+    if solution.center is None or solution.center.dtype == dtype:
+        return solution
+    center = solution.center.astype(dtype).astype(solution.center.dtype)
+    shift = np.sum((center - solution.center) * solution.first.theta[..., 1:], axis=-1)
+    for stage in filter(None, (solution.first, solution.second)):
+        np.asarray(stage.theta)[..., 0] += shift
+    return solution._replace(center=center)

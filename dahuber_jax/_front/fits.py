@@ -1,0 +1,183 @@
+"""The results: small pytrees that do not hold the data."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._math.losses import Loss
+from .._math.precision import jax_dtype
+from .._math.rows import dot
+from .._solvers.problem import Settings, Solution, Status
+from .arrays import as_array, in_column_order, mask_of, namespace
+from .dispatch import loses_digits, narrowing_origin
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True}, repr=False)
+
+
+def _unlisted() -> Any:
+    return dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """What every fit has. Each array starts with the batch axes.
+
+    Attributes:
+        tau: the threshold; with two steps, that of the slopes.
+        z: the right side of the τ equation.
+        status: a `Status` for each replication.
+        n_iter: the iterations of the solver that gave the result.
+    """
+
+    tau: Any
+    z: Any = _unlisted()
+    status: Any
+    n_iter: Any
+
+    @property
+    def converged(self) -> Any:
+        """Whether the result solves the problem: any status but `MAX_ITER` and `NONFINITE`."""
+        return self.status < int(Status.MAX_ITER)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MeanFit(Fit):
+    """A tuning-free or a truncated mean.
+
+    Attributes:
+        mean: the estimate.
+        loss: the loss; `None` for a truncated mean.
+        tau_is_fixed: whether the caller gave τ.
+    """
+
+    mean: Any
+    loss: Loss | None = _static()
+    tau_is_fixed: bool = _static()
+
+    @classmethod
+    def of(cls, solution: Solution, loss: Loss | None, tau_is_fixed: bool = False) -> Self:
+        stage = solution.first
+        mean = stage.theta[..., 0]
+        return cls(stage.tau, stage.z, stage.status, stage.n_iter, mean, loss, tau_is_fixed)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RegressionFit(Fit):
+    """A linear fit.
+
+    Attributes:
+        coef: the slopes, in the caller's units, of shape (..., d).
+        intercept: 0 without `fit_intercept`.
+        intercept_tau: the threshold of the intercept; with one step, `tau`.
+        center: a point among the rows of X. Predictions from there lose no digits to an offset.
+        level: the fitted value at `center`.
+        first_level: the same for the first of two steps, whose residuals give the slopes.
+        feature_names: the columns' names, if X was a DataFrame.
+    """
+
+    coef: Any
+    intercept: Any
+    intercept_tau: Any
+    center: Any = _unlisted()
+    level: Any = _unlisted()
+    first_level: Any = _unlisted()
+    loss: Loss = _static()
+    method: str = _static()
+    fit_intercept: bool = _static()
+    tau_is_fixed: bool = _static()
+    feature_names: tuple[Hashable, ...] | None = _static()
+
+    @classmethod
+    def of(
+        cls, solution: Solution, settings: Settings, tau_is_fixed: bool, names: Any, **rest: Any
+    ) -> Self:
+        first, last = solution.first, solution.second or solution.first
+        coef, level = first.theta[..., 1:], last.theta[..., 0]
+        return cls(
+            tau=first.tau,
+            z=last.z,
+            status=solution.status,
+            n_iter=first.n_iter,
+            coef=coef,
+            intercept=level - (solution.center * coef).sum(axis=-1),
+            intercept_tau=last.tau,
+            center=solution.center,
+            level=level,
+            first_level=first.theta[..., 0],
+            loss=settings.loss,
+            method=settings.method,
+            fit_intercept=settings.fit_intercept,
+            tau_is_fixed=tau_is_fixed,
+            feature_names=names,
+            **rest,
+        )
+
+    @property
+    def first_intercept(self) -> Any:
+        """The intercept of the first of two steps; with one step, `intercept`."""
+        return self.first_level - (self.center * self.coef).sum(axis=-1)
+
+    def predict(self, X: Any) -> Any:
+        """The fitted values at the rows of X, of shape (..., m, d). Batch axes broadcast.
+
+        A DataFrame's columns are matched by name. A 1-D X is one predictor, or one row if the fit
+        has several.
+        """
+        X = in_column_order(X, self.feature_names)
+        rows, mask, d = as_array(X, "X"), mask_of(X), self.coef.shape[-1]
+        rows = rows if mask is None else np.where(mask, np.nan, rows)
+        if rows.ndim == 1 and (d == 1 or len(rows) == d):
+            return self._predict(rows[:, None]) if d == 1 else self._predict(rows[None])[..., 0]
+        if rows.ndim < 2 or rows.shape[-1] != d:
+            raise ValueError(f"`X` must have the fit's {d} columns, but its shape is {rows.shape}.")
+        return self._predict(rows)
+
+    def _predict(self, X: Any) -> Any:
+        return _linear(X, self.center, self.coef[..., None], self.level[..., None, None])[..., 0]
+
+
+def _linear(X: Any, center: Any, coef: Any, level: Any) -> Any:
+    """level + (X − center) @ coef, in the precision that the inputs call for."""
+    if namespace(X, coef) is np:
+        return level + (X - center[..., None, :]) @ coef
+    dtype = jax_dtype(X, coef)
+    if loses_digits(X, dtype):
+        origin = narrowing_origin(X, -2, dtype)
+        X = X - origin[..., None, :].astype(np.float64)
+        center = center - jnp.broadcast_to(origin, jnp.broadcast_shapes(origin.shape, center.shape))
+    X, center, coef, level = (jnp.asarray(value, dtype) for value in (X, center, coef, level))
+    with jax.numpy_rank_promotion("allow"):
+        return level + dot(X - center[..., None, :], coef)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LassoFit(RegressionFit):
+    """A linear fit with a `penalty`, given or chosen."""
+
+    penalty: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LassoPath(LassoFit):
+    """Lasso fits at falling penalties, which are the last batch axis.
+
+    `coef` has shape (..., penalties, d), and `predict` gives (..., penalties, m).
+    """
+
+    @property
+    def penalties(self) -> Any:
+        return self.penalty
+
+    def _predict(self, X: Any) -> Any:
+        center, coef = self.center[..., 0, :], self.coef.swapaxes(-1, -2)
+        return _linear(X, center, coef, self.level[..., None, :]).swapaxes(-1, -2)

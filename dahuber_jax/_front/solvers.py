@@ -1,0 +1,50 @@
+"""Each estimator's parts, in the one form that batching and differentiation need."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from .._solvers.lasso import solve_lasso, standardize
+from .._solvers.path import solve_automatic, solve_path
+from .._solvers.problem import Problem, Settings, Solution
+from .._solvers.quick import factor_design, quick_mean, quick_regression
+from .._solvers.safe import safe_mean, safe_regression
+from .._solvers.truncation import solve_truncation
+from .derivatives import automatic_tangent, fit_tangent, path_tangent, truncation_tangent
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One way to solve a problem.
+
+    Attributes:
+        solve: takes the problem, the settings and, if there is a `prepare`, its result.
+        prepare: the work that depends on X and the weights alone.
+        chunk_bytes: how much data a CPU should solve in lockstep. It is small where replications
+            take very different numbers of steps.
+    """
+
+    solve: Callable[..., Solution]
+    prepare: Callable[[Problem, Settings], Any] | None = None
+    chunk_bytes: int = 2**12
+
+
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    first: Pass
+    tangent: Callable[..., Solution]
+    rescue: Pass | None = None  # Takes over whatever the first pass leaves uncertified.
+
+
+def _alone(solve: Callable[..., Any]) -> Callable[..., Solution]:
+    return lambda problem, settings: Solution(solve(problem, settings))
+
+
+TRUNCATION = Solver(Pass(solve_truncation, chunk_bytes=2**16), truncation_tangent)
+MEAN = Solver(Pass(_alone(quick_mean), chunk_bytes=2**16), fit_tangent, Pass(_alone(safe_mean)))
+REGRESSION = Solver(
+    Pass(quick_regression, factor_design, 2**18), fit_tangent, Pass(safe_regression)
+)
+LASSO = Solver(Pass(solve_lasso, standardize), fit_tangent)
+AUTOMATIC_LASSO = Solver(Pass(solve_automatic, standardize), automatic_tangent)
+LASSO_PATH = Solver(Pass(solve_path, standardize), path_tangent)

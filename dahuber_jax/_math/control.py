@@ -1,0 +1,43 @@
+"""Branches that stay branches under `vmap`, where `lax.cond` would run both sides."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def on_cpu() -> bool:
+    """Whether to lay work out for caches, or in the large pieces that an accelerator wants."""
+    return jax.default_backend() == "cpu"
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(value: Array) -> Array:
+    """The largest `value` in any enclosing `vmap`, as one unbatched scalar."""
+    return value
+
+
+@batch_max.def_vmap
+def _batch_max_rule(size: int, batched: Sequence[bool], value: Array) -> tuple[Array, bool]:
+    return batch_max(jnp.max(value, initial=0)), False
+
+
+def choose(condition: Any, if_true: T, if_false: T) -> T:
+    """`jnp.where` over pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def in_any_member(condition: Array) -> Array:
+    """Whether `condition` holds anywhere in the enclosing batch."""
+    return batch_max(condition.astype(jnp.int32)) > 0
+
+
+def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where `condition` holds. It runs only if some member of the batch needs it."""
+    return lax.cond(
+        in_any_member(condition), lambda: choose(condition, compute(), otherwise), lambda: otherwise
+    )

@@ -1,0 +1,48 @@
+"""The rule that precision follows the input, whatever JAX's x64 flag says."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def host_dtype(*arrays: Any) -> np.dtype:
+    """float32 if every array is a float of at most 32 bits, else float64."""
+    narrow = all(a.dtype.itemsize <= 4 and a.dtype.kind in "fV" for a in arrays)  # V is bfloat16
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def jax_dtype(*arrays: Any) -> np.dtype:
+    """The float type that JAX's promotion gives `arrays`, and at least float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(jnp.result_type(float, *arrays), jnp.float32)
+
+
+@contextlib.contextmanager
+def on_concrete_data() -> Iterator[None]:
+    """A scope where float64 stays float64 and jitted calls run at once, even inside a trace."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        yield
+
+
+def call_in_input_precision(function: Callable[..., Any], *values: Any) -> Any:
+    """Call `function` on floats of one type: NumPy in gives NumPy out, and JAX in gives JAX out.
+
+    Python scalars take the type of the arrays beside them, and `None` passes through.
+    """
+    held = [v if isinstance(v, jax.Array | int | float | None) else np.asarray(v) for v in values]
+    arrays = [v for v in held if isinstance(v, jax.Array | np.ndarray | np.generic)]
+    if any(isinstance(v, jax.Array) for v in arrays):
+        dtype = jax_dtype(*arrays)
+        return function(*(v if v is None else jnp.asarray(v, dtype) for v in held))
+    dtype = host_dtype(*arrays) if arrays else np.dtype(np.float64)
+    with on_concrete_data():
+        result = function(*(v if v is None else np.asarray(v, dtype) for v in held))
+        return jax.tree.map(lambda leaf: np.array(leaf)[()], result)

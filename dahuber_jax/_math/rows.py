@@ -1,0 +1,105 @@
+"""Sums over observations: weighted or not, and in cache-sized blocks where the data is large."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import control
+
+T = TypeVar("T")
+
+LARGE = 2**19  # Elements in an array that is too large to copy freely.
+_BLOCK = 2**15
+
+
+def dot(a: Array, b: Array) -> Array:
+    """A matrix product at full precision: accelerators default to TF32."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def weigh(values: Array, weights: Array | None) -> Array:
+    return values if weights is None else values * weights
+
+
+def total(values: Array, weights: Array | None = None) -> Array:
+    """The weighted sum of a vector."""
+    values = weigh(values, weights)
+    if control.on_cpu() and values.size <= 4096:
+        return dot(values, jnp.ones_like(values))  # XLA vectorises this, but not a short sum.
+    return jnp.sum(values)
+
+
+def norm(values: Array, weights: Array | None = None) -> Array:
+    return jnp.sqrt(total(values * values, weights))
+
+
+def count(rows: Array, weights: Array | None) -> Array:
+    """n: the number of observations in `rows`."""
+    return jnp.asarray(len(rows), rows.dtype) if weights is None else total(weights)
+
+
+def smallest_positive(values: Array) -> Array:
+    return jnp.min(jnp.where(values > 0, values, jnp.inf))
+
+
+def typical_row(rows: Array, weights: Array | None) -> Array:
+    """The median of three observed rows: a cheap origin that one wild value cannot move.
+
+    Being a data value, it leaves ties and constant columns exactly zero.
+    """
+    n = len(rows)
+    if weights is None:
+        a, b, c = rows[0], rows[n // 2], rows[-1]
+    else:
+        index = jnp.arange(n, dtype=jnp.int32)
+        last = jnp.max(jnp.where(weights > 0, index, 0))
+        observed = jnp.where(weights > 0, index, last)
+        middle = jnp.min(jnp.where(observed >= last // 2, observed, last))
+        a, b, c = rows[jnp.min(observed)], rows[middle], rows[last]
+    return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+
+
+def _block_length(rows: Array, least: int) -> int:
+    # Slicing would gather rows that are sharded over devices.
+    if rows.size <= LARGE or not control.on_cpu() or jax.device_count() > 1:
+        return len(rows)
+    return min(len(rows), max(least, _BLOCK // math.prod(rows.shape[1:])))
+
+
+def _slice(arrays: Any, start: Any, length: int) -> Any:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), arrays)
+
+
+def reduce_rows(
+    function: Callable[..., T],
+    *arrays: Any,
+    combine: Callable[[Array, Array], Array] = jnp.add,
+    least: int = 16,
+) -> T:
+    """`function(*arrays)` for a function that sums over rows, with no temporary of full size."""
+    n, length = len(arrays[0]), _block_length(arrays[0], least)
+    if length == n:
+        return function(*arrays)
+    head = n % length or length
+
+    def add_block(i: Array, sums: T) -> T:
+        return jax.tree.map(combine, sums, function(*_slice(arrays, head + i * length, length)))
+
+    return lax.fori_loop(0, (n - head) // length, add_block, function(*_slice(arrays, 0, head)))
+
+
+def map_rows(function: Callable[[Array], Array], rows: Array) -> Array:
+    """`function(rows)` for a function that gives one number for each row, block by block."""
+    n, length = len(rows), _block_length(rows, 16)
+    if length == n:
+        return function(rows)
+
+    def write_block(i: Array, result: Array) -> Array:
+        start = jnp.minimum(i * length, n - length)
+        return lax.dynamic_update_slice(result, function(_slice(rows, start, length)), (start,))
+
+    return lax.fori_loop(0, -(-n // length), write_block, jnp.zeros(n, rows.dtype))

@@ -1,0 +1,56 @@
+"""Bases in which a design is orthonormal, found from Gram matrices alone.
+
+A basis is a matrix T with TᵀGT = I on the range of G, so TTᵀ is a pseudo-inverse of G. Gram
+matrices are sums over rows, so the design is never copied or gathered from other devices.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .rows import dot
+
+
+def cholesky_basis(gram: Array, used: Array) -> tuple[Array, Array]:
+    """A basis for the `used` columns, and whether they are conditioned well enough to trust it."""
+    info = jnp.finfo(gram.dtype)
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    gram = jnp.where(used[:, None] & used[None, :], gram, identity)
+    factor = lax.linalg.cholesky(gram, symmetrize_input=False)
+    basis = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True).T
+    diagonal = jnp.sum(gram * identity, axis=1)
+    inflation = diagonal * jnp.sum(basis * basis, axis=1)
+    sound = (inflation < info.eps**-0.5) & (diagonal > info.tiny / info.eps)
+    return jnp.where(used[:, None], basis, 0), jnp.all(sound)
+
+
+def rank_revealing_basis(
+    gram_in: Callable[[Array], Array], start: Array, coarseness: Array
+) -> tuple[Array, Array]:
+    """A basis for any design, with zero columns past its rank; and the rank.
+
+    Args:
+        gram_in: gives the Gram matrix of the design times a matrix.
+        start: a matrix that brings the columns to one scale. Solutions have least norm there.
+        coarseness: how many times eps each of those columns is uncertain by.
+    """
+    eps, size = jnp.finfo(start.dtype).eps, len(start)
+
+    def spectrum(transform: Array) -> tuple[Array, Array]:
+        values, vectors = jnp.linalg.eigh(jnp.nan_to_num(gram_in(transform), posinf=0, neginf=0))
+        return jnp.sqrt(jnp.maximum(values, 0)), vectors
+
+    # One Gram matrix resolves singular values down to √eps. A second, in the basis that the
+    # first gives, resolves them down to eps, as a QR factorisation would.
+    first, first_vectors = spectrum(start)
+    largest = jnp.where(first[-1] > 0, first[-1], 1)
+    first = jnp.maximum(first, 2 * eps**0.5 * largest)
+    second, second_vectors = spectrum(dot(start, first_vectors / first[None, :]))
+    root = dot(second[:, None] * second_vectors.T, first[:, None] * first_vectors.T)
+
+    _, singular, directions = jnp.linalg.svd(root / coarseness[None, :])
+    kept = singular > (16 + size**0.5) * eps * largest
+    inverse = jnp.where(kept, 1 / jnp.where(kept, singular, 1), 0)
+    basis = dot(start, directions.T * inverse[None, :] / coarseness[:, None])
+    return basis, jnp.sum(kept.astype(start.dtype))

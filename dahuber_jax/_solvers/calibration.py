@@ -1,0 +1,217 @@
+"""The search for τ that the safe solver and the Lasso share.
+
+At a fixed τ the fit is a convex problem, which a descent method solves from any point. The τ
+equation is then a continuous function of one variable, which a bracket solves. If it still asks
+for a smaller τ at the rounding error of the residuals, the scale is zero.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._math.bracket import Bracket
+from .._math.control import choose
+from .._math.median import median
+from .._math.rows import norm, smallest_positive, total, typical_row
+from .equations import Equations, finite_tau
+from .problem import Problem, Status, without_dropped_rows
+
+_PATIENCE = 3
+
+
+class Response(NamedTuple):
+    """y about its median, so that neither an offset nor a wild value costs any digits."""
+
+    y: Array
+    origin: Array
+    finest: Array  # The smallest nonzero |y|. Anything far below it is rounding.
+    largest: Array
+
+    @staticmethod
+    def of(problem: Problem, intercept: bool) -> "Response":
+        weights = problem.weights
+        y = without_dropped_rows(problem.y, weights)
+        origin = jnp.zeros((), y.dtype)
+        if intercept:
+            guess = typical_row(y, weights)
+            origin = median(y, weights, guess, 3 * total(jnp.abs(y - guess), weights) / problem.n)
+        size = jnp.abs(y - origin)
+        finest = smallest_positive(size)
+        return Response(y - origin, origin, jnp.where(finest < jnp.inf, finest, 1), jnp.max(size))
+
+    def residuals(self, fitted: Array, magnitude: Array) -> tuple[Array, Array]:
+        """The residuals, with those that are only rounding set to 0; and each one's rounding."""
+        noise = jnp.finfo(fitted.dtype).eps * (jnp.abs(self.y) + magnitude + self.finest)
+        r = self.y - fitted
+        return jnp.where(jnp.abs(r) <= noise, 0, r), noise
+
+    def first_tau(self, equations: Equations) -> Array:
+        spread = total(jnp.abs(self.y), equations.weights) / equations.n
+        return equations.initial_tau(self.y, spread)
+
+    def least_tau(self, equations: Equations, noise: Array) -> Array:
+        """The τ at which residuals are lost in the solver's rounding, or in that of y itself."""
+        info = jnp.finfo(noise.dtype)
+        # A geometric mean, because a wild row that is fitted exactly says nothing of the others.
+        logs = jnp.log(jnp.maximum(noise, info.tiny))
+        typical = jnp.exp(total(logs, equations.weights) / equations.n)
+        level = jnp.maximum(8 * typical, info.eps * jnp.abs(self.origin) / 2)
+        return jnp.maximum(level, 64 * info.tiny) * equations.tau_per_score
+
+
+class Progress(NamedTuple):
+    """Where some descent at a fixed τ ended."""
+
+    theta: Array
+    r: Array
+    noise: Array
+    error: Array  # The relative error of the score equation.
+    steps: Array
+    memory: Any = None  # Whatever the next descent wants to know.
+
+
+class Calibrated(NamedTuple):
+    progress: Progress
+    tau: Array
+    working_tau: Array
+    status: Array
+
+
+class _Record(NamedTuple):
+    """The best error so far, and how many tries have failed to halve it."""
+
+    best: Array
+    stalls: Array
+
+    def after(self, error: Array) -> "_Record":
+        return choose(
+            error < self.best / 2, _Record(error, 0), self._replace(stalls=self.stalls + 1)
+        )
+
+
+class _Search(NamedTuple):
+    progress: Progress
+    tau: Array
+    middle: Array
+    bracket: Bracket
+    last_theta: Array
+    slack: Array
+    tau_error: Array
+    descent_record: _Record
+    tau_record: _Record
+    status: Array
+
+
+def calibrate(
+    descend: Callable[[Progress, Array, Array], Progress],
+    start: Progress,
+    first_tau: Array,
+    equations: Equations,
+    response: Response,
+    tolerance: Array,
+    limit: Array,
+    *,
+    slack: float = 0.0,
+    score_floor: Any = 0.0,
+) -> Calibrated:
+    """Solve both equations.
+
+    Args:
+        descend: improves the fit at a τ, toward a given error, and adds to its count of steps.
+        slack: τ may move once the score's error is this share of the τ equation's.
+        score_floor: the relative rounding error of the score equation, apart from the residuals'.
+    """
+    zero, eps = jnp.zeros_like(first_tau), jnp.finfo(first_tau.dtype).eps
+    fresh = _Record(zero + jnp.inf, jnp.int32(0))
+    fixed = None
+    if equations.fixed_tau is not None:
+        fixed = finite_tau(equations.fixed_tau, response.largest)
+
+    def step(state: _Search) -> _Search:
+        tau = state.tau
+        target = jnp.maximum(tolerance, state.slack * state.tau_error / 8)
+        now = descend(state.progress, tau, target)
+        least = response.least_tau(equations, now.noise)
+        implied, middle = equations.implied_tau(now.r, tau, state.middle)
+        if fixed is not None:
+            implied = jnp.maximum(fixed, least)
+        tau_error = jnp.minimum(equations.tau_error(implied, tau), 1)
+
+        u = now.r * (1 / tau)
+        blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
+        floor = 2 * norm(blur, equations.weights) / equations.scores(u)[1] + score_floor + 4 * eps
+        descent_record = state.descent_record.after(now.error)
+        solved = (now.error <= tolerance) | (
+            (now.error <= floor) & (descent_record.stalls >= _PATIENCE)
+        )
+        moves = solved | (now.error <= state.slack * tau_error)
+
+        tau_record = state.tau_record.after(tau_error)
+        bracket, proposal = state.bracket.advance(tau, tau - implied, eps ** (-1 / 3))
+        at_floor = bracket.is_closed() & (tau_record.stalls >= _PATIENCE) & (tau_error <= 4 * floor)
+        collapsed = (tau <= 2 * least) & (implied <= tau * (1 + jnp.minimum(floor, 0.125)))
+        if fixed is None:
+            balanced = (tau_error <= tolerance) | at_floor
+            status = jnp.where(solved & balanced, Status.CONVERGED, Status.MAX_ITER)
+            status = jnp.where(solved & collapsed, Status.ZERO_SCALE, status)
+        else:
+            balanced = (tau == fixed) | ((fixed <= tau) & (tau <= 2 * least))
+            status = jnp.where(solved & balanced, Status.CONVERGED, Status.MAX_ITER)
+            proposal = jnp.maximum(fixed, tau / 8)
+        proposal = jnp.maximum(proposal, least)
+
+        # A bracket that closes on no root was misled by a loose descent: start it again.
+        misled = bracket.high - bracket.low <= jnp.maximum(1e-4 * tau_error, 4 * eps) * tau
+        bracket = choose(misled, Bracket.open(tau, tau - implied), bracket)
+        proposal = jnp.where(misled & (fixed is None), jnp.maximum(implied, least), proposal)
+
+        # The fit is close to linear in τ, and exactly so as τ collapses.
+        share = (proposal - tau) / (tau - state.bracket.last_x)
+        share = jnp.where((jnp.abs(share) <= 2) & (state.tau_record.best < jnp.inf), share, 0)
+        ahead = now.theta + jnp.where(now.theta == 0, 0, share * (now.theta - state.last_theta))
+
+        stayed = state._replace(
+            progress=now,
+            middle=middle,
+            tau_error=tau_error,
+            descent_record=descent_record,
+            status=status.astype(jnp.int32),
+        )
+        moved = stayed._replace(
+            progress=now._replace(theta=ahead),
+            tau=proposal,
+            bracket=bracket,
+            last_theta=now.theta,
+            slack=jnp.where(misled, state.slack / 100, state.slack),
+            descent_record=fresh,
+            tau_record=tau_record,
+        )
+        return choose(moves & (status == Status.MAX_ITER) & (now.steps < limit), moved, stayed)
+
+    tau = jnp.maximum(first_tau, response.least_tau(equations, start.noise))
+    # No secant exists yet, so the first move is to the implied τ: this point gives slope near 1.
+    bracket = Bracket.open(tau / eps**0.5, tau / eps**0.5)
+    unsolved = jnp.int32(Status.MAX_ITER)
+    first_error = zero + (fixed is None)
+    end = lax.while_loop(
+        lambda state: (state.status == Status.MAX_ITER) & (state.progress.steps < limit),
+        step,
+        _Search(
+            start,
+            tau,
+            zero,
+            bracket,
+            start.theta,
+            zero + slack,
+            first_error,
+            fresh,
+            fresh,
+            unsolved,
+        ),
+    )
+    if equations.fixed_tau is not None:
+        return Calibrated(end.progress, equations.fixed_tau, end.tau, end.status)
+    reported = jnp.where(end.status == Status.ZERO_SCALE, 0, end.tau)
+    return Calibrated(end.progress, reported, end.tau, end.status)

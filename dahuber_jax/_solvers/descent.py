@@ -1,0 +1,55 @@
+"""The parts of a Newton step that make it descend from any point."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._math.bracket import Bracket
+from .._math.rows import dot, weigh
+from .equations import Equations
+
+_TRIALS = 40
+
+
+def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
+    """Row weights for the Hessian. Clipped rows keep a share that vanishes with the error."""
+    share = jnp.minimum(error, 1) / (16 * jnp.maximum(jnp.abs(u), 1))
+    return weigh(jnp.maximum(equations.loss.unit_curvature(u), share), equations.weights)
+
+
+def newton_direction(hessian: Array, gradient: Array) -> Array:
+    """Solve with a Hessian whose natural scale is 1. Flat directions get long, finite steps."""
+    eps, size = jnp.finfo(gradient.dtype).eps, len(gradient)
+    ridge = (4 + size**0.5) * eps * jnp.max(jnp.diagonal(hessian)) + eps**2
+    factor = jnp.linalg.cholesky(hessian + ridge * jnp.eye(size, dtype=gradient.dtype))
+    half = lax.linalg.triangular_solve(factor, gradient[:, None], left_side=True, lower=True)
+    step = lax.linalg.triangular_solve(factor, half, left_side=True, lower=True, transpose_a=True)
+    return jnp.where(dot(step[:, 0], gradient) > 0, step[:, 0], gradient)
+
+
+def line_search(slope_at: Callable[[Array], Array], first_slope: Array) -> tuple[Array, Array]:
+    """Where a convex function of the step length stops falling: a length, and one just past it.
+
+    It uses slopes alone, since one wild value would drown every change in the function itself.
+    The two lengths are equal unless the minimum is a kink.
+    """
+
+    def trial(state: Any) -> Any:
+        bracket, length, _, trials = state
+        slope = slope_at(length) / -first_slope
+        found = (slope > -0.05) & (slope < 1e-3)
+        bracket, proposal = bracket.advance(length, slope, 2.0**24)
+        return bracket, jnp.where(found, length, proposal), found, trials + 1
+
+    def continues(state: Any) -> Array:
+        bracket, _, found, trials = state
+        is_wide = bracket.high > bracket.low * (1 + 4 * jnp.finfo(first_slope.dtype).eps)
+        return ~found & is_wide & (trials < _TRIALS) & (first_slope < 0)
+
+    zero = jnp.zeros_like(first_slope)
+    start = (Bracket.open(zero, zero - 1), zero + 1, jnp.asarray(False), jnp.int32(0))
+    bracket, length, found, _ = lax.while_loop(continues, trial, start)
+    past = jnp.where(bracket.is_closed(), bracket.high, bracket.low)
+    return jnp.where(found, length, bracket.low), jnp.where(found, length, past)

@@ -1,0 +1,185 @@
+"""The design matrix (1, X − center) as a linear operator."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._math import control
+from .._math.rows import LARGE, count, dot, map_rows, reduce_rows, total, typical_row, weigh
+
+_NARROW = 12  # Up to this many columns, products are twice as fast on a transposed copy.
+
+
+class Moments(NamedTuple):
+    """Weighted means and standard deviations of the columns of X − center."""
+
+    mean: Array
+    deviation: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """Coefficients θ are the fitted value at `center`, then the slopes.
+
+    Without an intercept the first column is zero. A small design holds its centred copy; a large
+    one centres block by block, or not at all where `near_origin` says that this loses nothing.
+    """
+
+    X: Array
+    center: Array
+    intercept: bool
+    centered: Array | None = None
+    near_origin: Array | None = None
+
+    @staticmethod
+    def of(X: Array, weights: Array | None, intercept: bool, copy: bool = True) -> "Design":
+        center = typical_row(X, weights) if intercept else jnp.zeros(X.shape[1], X.dtype)
+        design = Design(X, lax.stop_gradient(center), intercept)
+        return design.copied() if copy and X.size <= LARGE else design
+
+    @staticmethod
+    def of_mean(y: Array) -> "Design":
+        return Design.of(jnp.zeros((len(y), 0), y.dtype), None, True)
+
+    def copied(self) -> "Design":
+        centered = self.X - self.center[None, :]
+        return dataclasses.replace(self, centered=centered.T if self._transposed else centered)
+
+    def with_spread(self, deviation: Array, tolerance: Array) -> "Design":
+        """The same design, allowed to skip centring if the offsets cost far less than `tolerance`."""
+        allowed = tolerance / (64 * jnp.finfo(self.X.dtype).eps)
+        harmless = (jnp.abs(self.center) <= allowed * deviation) | (deviation == 0)
+        return dataclasses.replace(self, near_origin=jnp.all(harmless))
+
+    def select(self, columns: Array) -> "Design":
+        return Design(self.X[:, columns], self.center[columns], self.intercept).copied()
+
+    @property
+    def width(self) -> int:
+        return self.X.shape[1] + 1
+
+    @property
+    def present(self) -> Array:
+        """Which of the columns exist: all, or all but the first."""
+        return jnp.arange(self.width) >= int(not self.intercept)
+
+    @property
+    def _transposed(self) -> bool:
+        return self.X.shape[1] <= _NARROW
+
+    def _either(self, uncentered: Any, blockwise: Any) -> Array:
+        if self.near_origin is None:
+            return blockwise()
+        return lax.cond(control.in_any_member(~self.near_origin), blockwise, uncentered)
+
+    def _reduce(self, function: Any, vector: Array | None, **options: Any) -> Any:
+        """Sum `function(centred rows, their part of vector)` over blocks."""
+        if self.centered is not None:
+            return function(self.centered.T if self._transposed else self.centered, vector)
+        return reduce_rows(
+            lambda X, part: function(X - self.center[None, :], part), self.X, vector, **options
+        )
+
+    def fitted(self, theta: Array) -> Array:
+        slopes = theta[1:]
+        if self.centered is not None:
+            values = dot(slopes, self.centered) if self._transposed else dot(self.centered, slopes)
+        else:
+            values = self._either(
+                lambda: dot(self.X, slopes) - dot(self.center, slopes),
+                lambda: map_rows(lambda X: dot(X - self.center[None, :], slopes), self.X),
+            )
+        return values + theta[0] if self.intercept else values
+
+    def pull(self, values: Array) -> Array:
+        """The transpose of `fitted`."""
+        level = total(values) if self.intercept else jnp.zeros((), values.dtype)
+        if self.centered is not None:
+            slopes = dot(self.centered, values) if self._transposed else dot(values, self.centered)
+        else:
+            slopes = self._either(
+                lambda: dot(values, self.X) - level * self.center,
+                lambda: self._reduce(lambda rows, part: dot(part, rows), values),
+            )
+        return jnp.concatenate([level[None], slopes])
+
+    def magnitude(self, theta: Array) -> Array:
+        """Each row's sum of absolute terms in `fitted`, which bounds its rounding error."""
+        size = jnp.abs(theta)
+        terms = map_rows(lambda X: dot(jnp.abs(X - self.center[None, :]), size[1:]), self.X)
+        return terms + size[0]
+
+    def gram(self, weights: Array | None, basis: Array | None = None) -> Array:
+        """The weighted Gram matrix of the design, or of the design times `basis`."""
+
+        def product(rows: Array, weights: Array | None) -> Array:
+            return dot(weigh(rows.T, None if weights is None else weights[None, :]), rows)
+
+        def in_basis(rows: Array, weights: Array | None) -> Array:
+            assert basis is not None
+            return product(dot(rows, basis[1:]) + self.intercept * basis[:1], weights)
+
+        def bordered(rows: Array, weights: Array | None) -> Array:
+            ones = jnp.full(len(rows), self.intercept, rows.dtype)
+            sums = dot(rows.T, weigh(ones, weights))
+            top = jnp.concatenate([(self.intercept * count(rows, weights))[None], sums])
+            return jnp.vstack([top, jnp.hstack([sums[:, None], product(rows, weights)])])
+
+        return self._reduce(bordered if basis is None else in_basis, weights, least=1024)
+
+    def moments(self, weights: Array | None) -> Moments:
+        """The columns' moments, at any scale. They are not finite if X is not."""
+        n, info = count(self.X, weights), jnp.finfo(self.X.dtype)
+        origin = self.center if self.intercept else typical_row(self.X, weights)
+
+        def in_units(inverse_unit: Array | None) -> Moments:
+            def sums(X: Array, weights: Array | None) -> tuple[Array, Array]:
+                rows = weigh(
+                    X - origin[None, :], None if inverse_unit is None else inverse_unit[None]
+                )
+                weights = jnp.ones(len(X), X.dtype) if weights is None else weights
+                return dot(weights, rows), dot(weights, rows * rows)
+
+            first, second = reduce_rows(sums, self.X, weights)
+            return Moments(first / n, jnp.sqrt(jnp.maximum(second / n - (first / n) ** 2, 0)))
+
+        def rescaled() -> Moments:
+            def largest(X: Array) -> Array:
+                return jnp.max(jnp.abs(X - origin[None, :]), axis=0)
+
+            unit = jnp.maximum(reduce_rows(largest, self.X, combine=jnp.maximum), info.tiny)
+            return Moments(*(unit * moment for moment in in_units(1 / unit)))
+
+        plain = in_units(None)
+        in_range = (plain.deviation > (info.tiny / info.eps) ** 0.5) & (plain.deviation < jnp.inf)
+        mean, deviation = control.when(~jnp.all(in_range), rescaled, plain)
+        return Moments(mean + (origin - self.center), deviation)
+
+
+class Scaling(NamedTuple):
+    """The change of coordinates that gives every column mean 0, if it may, and mean square 1."""
+
+    shift: Array
+    inverse: Array  # It is 0 for a column that carries nothing.
+
+    @staticmethod
+    def of(moments: Moments, intercept: bool) -> "Scaling":
+        scale = moments.deviation if intercept else jnp.hypot(*moments)
+        inverse = jnp.where(scale > 0, 1 / jnp.where(scale > 0, scale, 1), 0)
+        first = jnp.full(1, intercept, scale.dtype)
+        shift = jnp.concatenate([0 * first, intercept * moments.mean * inverse])
+        return Scaling(shift, jnp.concatenate([first, inverse]))
+
+    def to_design(self, standard: Array) -> Array:
+        """θ, from coefficients of the standardised columns."""
+        is_first = jnp.arange(len(standard)) == 0
+        return standard * self.inverse - jnp.where(is_first, total(self.shift * standard), 0)
+
+    def from_design(self, pulled: Array) -> Array:
+        """The transpose of `to_design`."""
+        return pulled * self.inverse - self.shift * pulled[0]
+
+    def matrix(self) -> Array:
+        return jnp.diag(self.inverse).at[0].add(-self.shift)

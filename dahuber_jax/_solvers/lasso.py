@@ -1,0 +1,221 @@
+"""The Lasso at one penalty: descend on a working set of columns, then check all of them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._math.control import batch_max
+from .._math.losses import FAR, clip
+from .._math.rows import LARGE, total
+from .calibration import Calibrated, Progress, Response, calibrate
+from .design import Design, Moments, Scaling
+from .equations import Equations, finite_tau
+from .problem import Problem, Settings, Solution, Stage, without_dropped_rows
+from .proximal import Columns, Penalty, minimize
+from .safe import intercept_step, without_rounding
+
+T = TypeVar("T")
+
+_MAX_ITER = 20_000
+_SMALLEST_SET = 63  # With the intercept, 64 columns.
+
+
+def on_working_set(
+    design: Design, priority: Array, needed: Array, solve: Callable[[Array | None], T]
+) -> T:
+    """`solve(indices)` on at least `needed` columns of highest priority; `None` stands for all.
+
+    Shapes are static, so a few sizes are compiled and the smallest that suffices runs. The last
+    resort works on X in place, which makes any support possible.
+    """
+    n, d = design.X.shape
+    sizes, size = [], _SMALLEST_SET
+    while size < d and size < 2 * n + _SMALLEST_SET and n * size <= max(LARGE, n * d // 4):
+        sizes.append(size)
+        size = 3 * size + 2
+    if n * d <= LARGE and d <= 2 * n:
+        sizes = [size for size in sizes if 1.5 * size < d]
+
+    def on_top(size: int) -> T:
+        # Only in float32 does top_k avoid a full sort.
+        return solve(jnp.sort(lax.top_k(priority.astype(jnp.float32), size)[1]))
+
+    branches = [*(functools.partial(on_top, size) for size in sizes), lambda: solve(None)]
+    if not sizes:
+        return solve(None)
+    level = jnp.sum(needed > jnp.asarray(sizes, jnp.int32), dtype=jnp.int32)
+    return lax.switch(batch_max(level), branches)
+
+
+def with_intercept(indices: Array) -> Array:
+    """Positions in θ, from indices of columns."""
+    return jnp.pad(indices + 1, (1, 0))
+
+
+def penalty_weights(problem: Problem, settings: Settings, deviation: Array) -> tuple[Array, Array]:
+    """For each entry of θ, f·s and s: the penalty is λ Σ f s |θ| + ridge/2 Σ (s θ)²."""
+    scale = deviation if settings.standardize else jnp.ones_like(deviation)
+    strength = scale
+    if problem.penalty_factor is not None:
+        barred = problem.penalty_factor == jnp.inf
+        strength = jnp.where(barred, jnp.inf, jnp.where(barred, 0, problem.penalty_factor) * scale)
+    return jnp.pad(strength, (1, 0)), jnp.pad(scale, (1, 0))
+
+
+class Standardized(NamedTuple):
+    """What depends on X and the weights alone."""
+
+    design: Design
+    moments: Moments
+
+
+def standardize(problem: Problem, settings: Settings) -> Standardized:
+    X = without_dropped_rows(problem.X, problem.weights)
+    design = Design.of(X, problem.weights, settings.fit_intercept, copy=False)
+    return Standardized(design, design.moments(problem.weights))
+
+
+class _Memory(NamedTuple):
+    gradient: Array  # Each column's mean(ψ u) at the end of the last descent.
+    curvature: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Lasso:
+    """One data set, ready to be fitted at any penalty. θ is for the standardised columns."""
+
+    problem: Problem
+    settings: Settings
+    design: Design
+    scaling: Scaling
+    response: Response
+    equations: Equations
+    strength: Array
+    ridge: Array
+    varying: Array
+    valid: Array
+
+    @staticmethod
+    def of(problem: Problem, settings: Settings, standardized: Standardized) -> "Lasso":
+        design, moments = standardized
+        scaling = Scaling.of(moments, settings.fit_intercept)
+        strength, scale = penalty_weights(problem, settings, moments.deviation)
+        varying = total((moments.deviation > 0).astype(problem.y.dtype))
+        return Lasso(
+            problem,
+            settings,
+            design.with_spread(moments.deviation, problem.tolerance),
+            scaling,
+            Response.of(problem, settings.fit_intercept),
+            Equations.of(problem, settings, varying),
+            jnp.where(scaling.inverse > 0, strength * scaling.inverse, jnp.inf),
+            (0 if problem.ridge is None else problem.ridge) * (scale * scaling.inverse) ** 2,
+            varying,
+            problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation)),
+        )
+
+    def _columns(self, indices: Array | None) -> Columns:
+        design, scaling = self.design, self.scaling
+        n, d = design.X.shape
+        if indices is None and not (n * d <= LARGE and d <= 2 * n + _SMALLEST_SET):
+            return Columns(
+                lambda x: design.fitted(scaling.to_design(x)),
+                lambda values: scaling.from_design(design.pull(values)),
+                lambda x: design.magnitude(scaling.to_design(x)),
+                (lambda weights: design.gram(weights, scaling.matrix())) if d <= 2 * n else None,
+            )
+        chosen: Any = slice(None) if indices is None else indices
+        center, shift, inverse = (
+            v[chosen, None] for v in (design.center, scaling.shift[1:], scaling.inverse[1:])
+        )
+        rows = (design.X[:, chosen].T - center) * inverse - shift
+        return Columns.of(jnp.pad(rows, ((1, 0), (0, 0)), constant_values=design.intercept))
+
+    def _gradient(self, r: Array, tau: Array) -> tuple[Array, Array]:
+        """mean(ψ u) for every column, and rms(ψ), in units of τ."""
+        scores, length = self.equations.scores(r * (1 / tau))
+        gradient = self.scaling.from_design(self.design.pull(scores)) / self.equations.n
+        return gradient, jnp.where(length > 0, length, 1) / jnp.sqrt(self.equations.n)
+
+    def cold_start(self) -> tuple[Progress, Array]:
+        """The empty model, and a first τ."""
+        response, theta = self.response, jnp.zeros_like(self.strength)
+        r, noise = response.residuals(jnp.zeros_like(response.y), jnp.zeros_like(response.y))
+        if self.problem.tau is None:
+            tau = response.first_tau(self.equations)
+        else:
+            tau = finite_tau(self.problem.tau, response.largest)
+        tau = jnp.maximum(tau, response.least_tau(self.equations, noise))
+        one = jnp.ones_like(tau)
+        memory = _Memory(tau * self._gradient(r, tau)[0], 2 * one)
+        return Progress(theta, r, noise, one, jnp.int32(0), memory), tau
+
+    def solve(self, penalty: Array, start: Progress, first_tau: Array) -> Calibrated:
+        equations, response = self.equations, self.response
+        limit = jnp.where(self.valid, self.problem.iteration_limit(_MAX_ITER), 0)
+        settled = (self.strength == 0) | (self.strength == jnp.inf)
+        threshold = jnp.where(settled, self.strength, penalty * self.strength)
+
+        def descend(last: Progress, tau: Array, target: Array) -> Progress:
+            kept = ((last.theta != 0) | (threshold == 0))[1:]
+            excess = (jnp.abs(last.memory.gradient) - threshold)[1:] / tau
+            n_kept = jnp.sum(kept, dtype=jnp.int32)
+            n_wanting = jnp.sum(~kept & (excess > 0), dtype=jnp.int32)
+
+            def solve_on(indices: Array | None) -> Any:
+                columns = self._columns(indices)
+                at: Any = slice(None) if indices is None else with_intercept(indices)
+                theta = last.theta[at]
+                # Precision is wasted on a set that leaves out columns which want in.
+                crowded = n_kept + n_wanting >= len(theta)
+                x, curvature, steps = minimize(
+                    columns,
+                    equations,
+                    Penalty(threshold[at] / tau, self.ridge[at]),
+                    theta / tau,
+                    clip((response.y - columns.fitted(theta)) / tau, FAR),
+                    last.memory.curvature,
+                    jnp.maximum(target, jnp.where(crowded, 0.03 * jnp.minimum(last.error, 1), 0)),
+                    limit - last.steps,
+                )
+                theta = tau * x
+                r, noise = response.residuals(columns.fitted(theta), columns.magnitude(theta))
+                return jnp.zeros_like(last.theta).at[at].set(theta), r, noise, curvature, steps
+
+            needed = n_kept + jnp.minimum(n_wanting, 8 + n_kept // 16)
+            priority = jnp.where(kept, jnp.inf, excess)
+            theta, r, noise, curvature, steps = on_working_set(
+                self.design, priority, needed, solve_on
+            )
+            gradient, rms = self._gradient(r, tau)
+            violation = Penalty(threshold / tau, self.ridge).violation(theta / tau, gradient)
+            memory = _Memory(tau * gradient, curvature)
+            return Progress(theta, r, noise, jnp.max(violation) / rms, last.steps + steps, memory)
+
+        start = start._replace(steps=jnp.int32(0), error=jnp.ones_like(start.error))
+        tolerance = self.problem.tolerance
+        return calibrate(
+            descend, start, first_tau, equations, response, tolerance, limit, slack=0.1
+        )
+
+    def stage(self, end: Calibrated) -> Stage:
+        standard = without_rounding(end, jnp.ones_like(self.strength), self.equations)
+        theta = self.scaling.to_design(standard).at[0].add(self.response.origin)
+        z, steps = self.equations.z, end.progress.steps
+        stage = Stage(theta, end.tau, end.working_tau, z, self.varying, end.status, steps)
+        return stage.voided_unless(self.valid)
+
+    def solution(self, end: Calibrated, penalty: Array) -> Solution:
+        first, second = self.stage(end), None
+        if self.settings.two_step:
+            second = intercept_step(self.problem, self.settings, first, end.progress.r)
+        return Solution(first, second, self.design.center, penalty)
+
+
+def solve_lasso(problem: Problem, settings: Settings, standardized: Standardized) -> Solution:
+    lasso = Lasso.of(problem, settings, standardized)
+    return lasso.solution(lasso.solve(problem.penalty, *lasso.cold_start()), problem.penalty)

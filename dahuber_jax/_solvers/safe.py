@@ -1,0 +1,123 @@
+"""The solver for means and regressions that converges from any data: damped Newton steps."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._math.rows import dot, norm, total
+from .._math.whitening import rank_revealing_basis
+from .calibration import Calibrated, Progress, Response, calibrate
+from .descent import damped_curvatures, line_search, newton_direction
+from .design import Design, Moments, Scaling
+from .equations import Equations, finite_tau
+from .problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+
+_MAX_ITER = 500
+
+
+def orthonormal_basis(
+    design: Design, moments: Moments, weights: Array | None
+) -> tuple[Array, Array]:
+    """A basis in which the weighted design is orthonormal, and its rank."""
+    scaling = Scaling.of(moments, design.intercept)
+    if design.width == 1:
+        mass = design.gram(weights)
+        return jnp.where(mass > 0, mass**-0.5, 0), jnp.sign(mass[0, 0])
+    # A column far from 0 was rounded coarsely, which can hide an exact dependence.
+    offset = jnp.abs(design.center) * scaling.inverse[1:]
+    coarseness = jnp.clip(jnp.pad(offset, (1, 0)) / 8, 1, 1e-4 / jnp.finfo(offset.dtype).eps)
+    return rank_revealing_basis(lambda T: design.gram(weights, T), scaling.matrix(), coarseness)
+
+
+def without_rounding(end: Calibrated, column_rms: Array, equations: Equations) -> Array:
+    """θ, where at zero scale a term below the last τ is exactly the 0 that ties call for."""
+    theta = end.progress.theta
+    negligible = jnp.abs(theta) * column_rms <= 2 * end.working_tau / equations.tau_per_score
+    return jnp.where((end.status == Status.ZERO_SCALE) & negligible, 0, theta)
+
+
+def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage, Array]:
+    """The stage and its residuals."""
+    weights, eps = problem.weights, jnp.finfo(problem.y.dtype).eps
+    moments = design.moments(weights)
+    valid = problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation))
+    basis, rank = orthonormal_basis(design, moments, weights)
+    response = Response.of(problem, design.intercept)
+    counted = rank
+    if settings.penalized:
+        counted = jnp.sum((moments.deviation > 0).astype(rank.dtype))
+    equations = Equations.of(problem, settings, counted)
+
+    def residuals(theta: Array) -> tuple[Array, Array]:
+        return response.residuals(design.fitted(theta), design.magnitude(theta))
+
+    def gradient_at(u: Array) -> tuple[Array, Array]:
+        scores, length = equations.scores(u)
+        gradient = dot(design.pull(scores), basis)
+        return gradient, norm(gradient) / jnp.where(length > 0, length, 1)
+
+    def descend(last: Progress, tau: Array, target: Array) -> Progress:
+        u = residuals(last.theta)[0] / tau
+        gradient, error = gradient_at(u)
+        hessian = design.gram(damped_curvatures(equations, u, error), basis)
+        direction = dot(basis, newton_direction(hessian, gradient))
+        change = design.fitted(direction)
+
+        def slope_at(length: Array) -> Array:
+            return -total(equations.scores(u - length * change)[0] * change)
+
+        length = line_search(slope_at, slope_at(jnp.zeros_like(tau)))[0]
+        theta = last.theta + jnp.where(length > 0, tau * length * direction, 0)
+        r, noise = residuals(theta)
+        return Progress(theta, r, noise, gradient_at(r / tau)[1], last.steps + 1)
+
+    first_tau = response.first_tau(equations)
+    if problem.tau is not None:
+        # A small τ is approached from above, where Newton's method sees most of the rows.
+        first_tau = jnp.maximum(first_tau / 64, finite_tau(problem.tau, response.largest))
+    column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
+    theta = jnp.zeros_like(column_rms)
+    end = calibrate(
+        descend,
+        Progress(theta, *residuals(theta), jnp.ones_like(rank), jnp.int32(0)),
+        first_tau,
+        equations,
+        response,
+        problem.tolerance,
+        jnp.where(valid, problem.iteration_limit(_MAX_ITER), 0),
+        score_floor=2 * eps * jnp.linalg.norm(column_rms[:, None] * basis),
+    )
+
+    theta = without_rounding(end, column_rms, equations)
+    deficient = rank < design.width - (not design.intercept)
+    status = jnp.maximum(end.status, jnp.where(deficient, Status.RANK_DEFICIENT, 0))
+    stage = Stage(
+        theta.at[0].add(response.origin),
+        end.tau,
+        end.working_tau,
+        equations.z,
+        counted,
+        status.astype(jnp.int32),
+        end.progress.steps,
+    )
+    return stage.voided_unless(valid), residuals(theta)[0]
+
+
+def safe_mean(problem: Problem, settings: Settings) -> Stage:
+    return _solve(problem, settings, Design.of_mean(problem.y))[0]
+
+
+def intercept_step(problem: Problem, settings: Settings, first: Stage, r: Array) -> Stage:
+    """The second of two steps: the tuning-free mean of the first step's residuals."""
+    # Rows that the first step fitted exactly are ties, whatever rounding is left in them.
+    tied = (first.status == Status.ZERO_SCALE) & (jnp.abs(r) <= 4 * first.working_tau)
+    second = safe_mean(problem.second_step(jnp.where(tied, 0, r)), settings)
+    second = second._replace(theta=second.theta + first.theta[0])
+    return second.voided_unless(first.status != Status.NONFINITE)
+
+
+def safe_regression(problem: Problem, settings: Settings) -> Solution:
+    X = without_dropped_rows(problem.X, problem.weights)
+    design = Design.of(X, problem.weights, settings.fit_intercept)
+    first, r = _solve(problem, settings, design)
+    second = intercept_step(problem, settings, first, r) if settings.two_step else None
+    return Solution(first, second, design.center, problem.penalty)

@@ -1,0 +1,26 @@
+"""τ from the data itself, and the mean of the data clipped to ±τ."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._math.losses import clip
+from .._math.rows import reduce_rows, total
+from .._math.tau import find_tau
+from .equations import right_side
+from .problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+
+
+def clipped_mean(x: Array, tau: Array, problem: Problem) -> Array:
+    return reduce_rows(lambda x, w: total(clip(x, tau), w), x, problem.weights) / problem.n
+
+
+def solve_truncation(problem: Problem, settings: Settings) -> Solution:
+    x = without_dropped_rows(problem.y, problem.weights)
+    one = jnp.ones((), x.dtype)
+    z = right_side(problem, settings, one)
+    tau, passes = find_tau(x, z, problem.weights, settings.method)
+    # One observation has z = log 1 = 0, the limit in which nothing is clipped.
+    tau = jnp.where(z == 0, jnp.inf, tau)
+    status = jnp.where(tau == 0, jnp.int32(Status.ZERO_SCALE), jnp.int32(Status.CONVERGED))
+    stage = Stage(clipped_mean(x, tau, problem)[None], tau, tau, z, one, status, passes)
+    return Solution(stage.voided_unless(problem.is_valid()))
