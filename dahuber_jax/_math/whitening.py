@@ -7,8 +7,9 @@ matrices are sums over rows, so the design is never copied or gathered from othe
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from .factorizations import eigh, inverse_cholesky, right_singular
 from .rows import dot
 
 
@@ -17,8 +18,7 @@ def cholesky_basis(gram: Array, used: Array) -> tuple[Array, Array]:
     info = jnp.finfo(gram.dtype)
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     gram = jnp.where(used[:, None] & used[None, :], gram, identity)
-    factor = lax.linalg.cholesky(gram, symmetrize_input=False)
-    basis = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True).T
+    basis = inverse_cholesky(gram).T
     diagonal = jnp.sum(gram * identity, axis=1)
     inflation = diagonal * jnp.sum(basis * basis, axis=1)
     sound = (inflation < info.eps**-0.5) & (diagonal > info.tiny / info.eps)
@@ -38,7 +38,7 @@ def rank_revealing_basis(
     eps, size = jnp.finfo(start.dtype).eps, len(start)
 
     def spectrum(transform: Array) -> tuple[Array, Array]:
-        values, vectors = jnp.linalg.eigh(jnp.nan_to_num(gram_in(transform), posinf=0, neginf=0))
+        values, vectors = eigh(gram_in(transform))
         return jnp.sqrt(jnp.maximum(values, 0)), vectors
 
     # One Gram matrix resolves singular values down to √eps. A second, in the basis that the
@@ -49,7 +49,7 @@ def rank_revealing_basis(
     second, second_vectors = spectrum(dot(start, first_vectors / first[None, :]))
     root = dot(second[:, None] * second_vectors.T, first[:, None] * first_vectors.T)
 
-    _, singular, directions = jnp.linalg.svd(root / coarseness[None, :])
+    singular, directions = right_singular(root / coarseness[None, :])
     kept = singular > (16 + size**0.5) * eps * largest
     inverse = jnp.where(kept, 1 / jnp.where(kept, singular, 1), 0)
     basis = dot(start, directions.T * inverse[None, :] / coarseness[:, None])

@@ -43,19 +43,25 @@ class Response(NamedTuple):
 
     def residuals(self, fitted: Array, magnitude: Array) -> tuple[Array, Array]:
         """The residuals, with those that are only rounding set to 0; and each one's rounding."""
-        noise = jnp.finfo(fitted.dtype).eps * (jnp.abs(self.y) + magnitude + self.finest)
+        noise = jnp.finfo(fitted.dtype).eps * (jnp.abs(self.y) + magnitude)
         r = self.y - fitted
         return jnp.where(jnp.abs(r) <= noise, 0, r), noise
 
-    def first_tau(self, equations: Equations) -> Array:
+    def first_tau(self, equations: Equations, has_slopes: bool) -> Array:
+        """The τ of the empty model.
+
+        If that is 0, the median is already the mean's limit, but slopes must approach theirs from
+        a τ at which Newton's method sees most of the rows.
+        """
         spread = total(jnp.abs(self.y), equations.weights) / equations.n
-        return equations.initial_tau(self.y, spread)
+        tau = equations.initial_tau(self.y, spread)
+        return jnp.where((tau == 0) & has_slopes & (self.largest > 0), self.finest, tau)
 
     def least_tau(self, equations: Equations, noise: Array) -> Array:
         """The τ at which residuals are lost in the solver's rounding, or in that of y itself."""
         info = jnp.finfo(noise.dtype)
         # A geometric mean, because a wild row that is fitted exactly says nothing of the others.
-        logs = jnp.log(jnp.maximum(noise, info.tiny))
+        logs = jnp.log(jnp.maximum(noise + info.eps * self.finest, info.tiny))
         typical = jnp.exp(total(logs, equations.weights) / equations.n)
         level = jnp.maximum(8 * typical, info.eps * jnp.abs(self.origin) / 2)
         return jnp.maximum(level, 64 * info.tiny) * equations.tau_per_score
@@ -94,9 +100,14 @@ class _Record(NamedTuple):
 class _Search(NamedTuple):
     progress: Progress
     tau: Array
+    least: Array
+    floor: Array
     middle: Array
     bracket: Bracket
     last_theta: Array
+    low_theta: Array  # The fits at the ends of the bracket.
+    high_theta: Array
+    mixing: Array
     slack: Array
     tau_error: Array
     descent_record: _Record
@@ -124,6 +135,7 @@ def calibrate(
         score_floor: the relative rounding error of the score equation, apart from the residuals'.
     """
     zero, eps = jnp.zeros_like(first_tau), jnp.finfo(first_tau.dtype).eps
+    max_stride = eps ** (-1 / 3)
     fresh = _Record(zero + jnp.inf, jnp.int32(0))
     fixed = None
     if equations.fixed_tau is not None:
@@ -131,8 +143,12 @@ def calibrate(
 
     def step(state: _Search) -> _Search:
         tau = state.tau
-        target = jnp.maximum(tolerance, state.slack * state.tau_error / 8)
-        now = descend(state.progress, tau, target)
+        # Mixtures of two fits may use the tolerance's reserve, or descent would undo the mixing.
+        enough = jnp.where(state.mixing, 1.75, 1) * tolerance
+        is_far = (tau > 2 * state.least) & (state.tau_error > state.floor)
+        loose = jnp.where(is_far, state.slack * state.tau_error / 8, 0)
+        target = jnp.maximum(loose, jnp.minimum(state.floor, state.least / tau) / 16)
+        now = descend(state.progress, tau, jnp.maximum(enough, target))
         least = response.least_tau(equations, now.noise)
         implied, middle = equations.implied_tau(now.r, tau, state.middle)
         if fixed is not None:
@@ -143,15 +159,20 @@ def calibrate(
         blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
         floor = 2 * norm(blur, equations.weights) / equations.scores(u)[1] + score_floor + 4 * eps
         descent_record = state.descent_record.after(now.error)
-        solved = (now.error <= tolerance) | (
+        solved = (now.error <= enough) | (
             (now.error <= floor) & (descent_record.stalls >= _PATIENCE)
         )
-        moves = solved | (now.error <= state.slack * tau_error)
+        is_clear = (tau > 2 * least) & (tau_error > floor)
+        moves = solved | (is_clear & (now.error <= state.slack * tau_error))
 
         tau_record = state.tau_record.after(tau_error)
-        bracket, proposal = state.bracket.advance(tau, tau - implied, eps ** (-1 / 3))
+        bracket, proposal = state.bracket.advance(tau, tau - implied, max_stride)
         at_floor = bracket.is_closed() & (tau_record.stalls >= _PATIENCE) & (tau_error <= 4 * floor)
-        collapsed = (tau <= 2 * least) & (implied <= tau * (1 + jnp.minimum(floor, 0.125)))
+        # Rounding may hide the sign here, which is harmless if a τ not far above was too large.
+        doubt = jnp.where(
+            state.bracket.high <= 2 * max_stride * least, jnp.minimum(floor, 0.125), 0
+        )
+        collapsed = (tau <= 2 * least) & (implied <= tau * (1 + doubt))
         if fixed is None:
             balanced = (tau_error <= tolerance) | at_floor
             status = jnp.where(solved & balanced, Status.CONVERGED, Status.MAX_ITER)
@@ -163,17 +184,26 @@ def calibrate(
         proposal = jnp.maximum(proposal, least)
 
         # A bracket that closes on no root was misled by a loose descent: start it again.
-        misled = bracket.high - bracket.low <= jnp.maximum(1e-4 * tau_error, 4 * eps) * tau
+        width = (bracket.high - bracket.low) / tau
+        narrow = width <= jnp.maximum(tolerance / 8, 4 * eps)
+        misled = (narrow | (width <= 1e-3 * tau_error)) & (state.slack > 0) & (fixed is None)
         bracket = choose(misled, Bracket.open(tau, tau - implied), bracket)
-        proposal = jnp.where(misled & (fixed is None), jnp.maximum(implied, least), proposal)
+        proposal = jnp.where(misled, jnp.maximum(implied, least), proposal)
 
         # The fit is close to linear in τ, and exactly so as τ collapses.
         share = (proposal - tau) / (tau - state.bracket.last_x)
         share = jnp.where((jnp.abs(share) <= 2) & (state.tau_record.best < jnp.inf), share, 0)
         ahead = now.theta + jnp.where(now.theta == 0, 0, share * (now.theta - state.last_theta))
+        # Where the fit jumps at one τ, every mixture of its two sides is a fit: bisect those.
+        low_theta = jnp.where(tau < implied, now.theta, state.low_theta)
+        high_theta = jnp.where(tau < implied, state.high_theta, now.theta)
+        mixing = narrow & ~misled
+        ahead = jnp.where(mixing, (low_theta + high_theta) / 2, ahead)
 
         stayed = state._replace(
             progress=now,
+            least=least,
+            floor=floor,
             middle=middle,
             tau_error=tau_error,
             descent_record=descent_record,
@@ -181,36 +211,43 @@ def calibrate(
         )
         moved = stayed._replace(
             progress=now._replace(theta=ahead),
-            tau=proposal,
+            tau=jnp.where(mixing, tau, proposal),
+            mixing=mixing,
             bracket=bracket,
             last_theta=now.theta,
-            slack=jnp.where(misled, state.slack / 100, state.slack),
+            low_theta=low_theta,
+            high_theta=high_theta,
+            slack=jnp.where(misled, 0, state.slack),
             descent_record=fresh,
             tau_record=tau_record,
         )
         return choose(moves & (status == Status.MAX_ITER) & (now.steps < limit), moved, stayed)
 
-    tau = jnp.maximum(first_tau, response.least_tau(equations, start.noise))
-    # No secant exists yet, so the first move is to the implied τ: this point gives slope near 1.
-    bracket = Bracket.open(tau / eps**0.5, tau / eps**0.5)
-    unsolved = jnp.int32(Status.MAX_ITER)
-    first_error = zero + (fixed is None)
-    end = lax.while_loop(
-        lambda state: (state.status == Status.MAX_ITER) & (state.progress.steps < limit),
-        step,
-        _Search(
-            start,
-            tau,
-            zero,
-            bracket,
-            start.theta,
-            zero + slack,
-            first_error,
-            fresh,
-            fresh,
-            unsolved,
-        ),
+    def continues(state: _Search) -> Array:
+        has_steps = (state.progress.steps < limit) & ~jnp.isnan(state.progress.error)
+        return has_steps & (state.status == Status.MAX_ITER)
+
+    least = response.least_tau(equations, start.noise)
+    tau = jnp.maximum(first_tau, least)
+    first = _Search(
+        progress=start,
+        tau=tau,
+        least=least,
+        floor=zero,
+        middle=zero,
+        # A far point gives the first secant a slope of 1, so it moves to the implied τ.
+        bracket=Bracket.open(tau / eps**0.5, tau / eps**0.5),
+        last_theta=start.theta,
+        low_theta=start.theta,
+        high_theta=start.theta,
+        mixing=jnp.asarray(False),
+        slack=zero + slack,
+        tau_error=zero + (fixed is None),
+        descent_record=fresh,
+        tau_record=fresh,
+        status=jnp.int32(Status.MAX_ITER),
     )
+    end = lax.while_loop(continues, step, first)
     if equations.fixed_tau is not None:
         return Calibrated(end.progress, equations.fixed_tau, end.tau, end.status)
     reported = jnp.where(end.status == Status.ZERO_SCALE, 0, end.tau)

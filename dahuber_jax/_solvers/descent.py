@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._math.bracket import Bracket
+from .._math.factorizations import solve_positive
 from .._math.rows import dot, weigh
 from .equations import Equations
 
@@ -23,10 +24,8 @@ def newton_direction(hessian: Array, gradient: Array) -> Array:
     """Solve with a Hessian whose natural scale is 1. Flat directions get long, finite steps."""
     eps, size = jnp.finfo(gradient.dtype).eps, len(gradient)
     ridge = (4 + size**0.5) * eps * jnp.max(jnp.diagonal(hessian)) + eps**2
-    factor = jnp.linalg.cholesky(hessian + ridge * jnp.eye(size, dtype=gradient.dtype))
-    half = lax.linalg.triangular_solve(factor, gradient[:, None], left_side=True, lower=True)
-    step = lax.linalg.triangular_solve(factor, half, left_side=True, lower=True, transpose_a=True)
-    return jnp.where(dot(step[:, 0], gradient) > 0, step[:, 0], gradient)
+    step = solve_positive(hessian + ridge * jnp.eye(size, dtype=gradient.dtype), gradient)
+    return jnp.where(dot(step, gradient) > 0, step, gradient)
 
 
 def line_search(slope_at: Callable[[Array], Array], first_slope: Array) -> tuple[Array, Array]:

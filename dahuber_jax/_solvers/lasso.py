@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._math.control import batch_max
 from .._math.losses import FAR, clip
-from .._math.rows import LARGE, total
+from .._math.rows import LARGE, dot, total
 from .calibration import Calibrated, Progress, Response, calibrate
 from .design import Design, Moments, Scaling
 from .equations import Equations, finite_tau
@@ -86,7 +86,11 @@ class _Memory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lasso:
-    """One data set, ready to be fitted at any penalty. θ is for the standardised columns."""
+    """One data set, ready to be fitted at any penalty.
+
+    θ is the fitted value at the design's centre, then the slopes of the scaled columns. Descent
+    works on columns of mean 0, but residuals come from θ, where a rare dummy's zeros stay zeros.
+    """
 
     problem: Problem
     settings: Settings
@@ -118,22 +122,28 @@ class Lasso:
             problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation)),
         )
 
-    def _columns(self, indices: Array | None) -> Columns:
-        design, scaling = self.design, self.scaling
+    def _columns(self, indices: Array | None) -> tuple[Columns, Callable[[Array], Any]]:
+        """The standardised columns, and a function from their θ to `Response.residuals`."""
+        design, scaling, response = self.design, self.scaling, self.response
         n, d = design.X.shape
         if indices is None and not (n * d <= LARGE and d <= 2 * n + _SMALLEST_SET):
-            return Columns(
+            columns = Columns(
                 lambda x: design.fitted(scaling.to_design(x)),
                 lambda values: scaling.from_design(design.pull(values)),
-                lambda x: design.magnitude(scaling.to_design(x)),
                 (lambda weights: design.gram(weights, scaling.matrix())) if d <= 2 * n else None,
             )
+            return columns, lambda theta: response.residuals(
+                design.fitted(theta * scaling.inverse), design.magnitude(theta * scaling.inverse)
+            )
         chosen: Any = slice(None) if indices is None else indices
-        center, shift, inverse = (
-            v[chosen, None] for v in (design.center, scaling.shift[1:], scaling.inverse[1:])
+        rows = (design.X[:, chosen].T - design.center[chosen, None]) * scaling.inverse[1:][
+            chosen, None
+        ]
+        rows = jnp.pad(rows, ((1, 0), (0, 0)), constant_values=design.intercept)
+        columns = Columns.of(rows - jnp.pad(scaling.shift[1:][chosen], (1, 0))[:, None])
+        return columns, lambda theta: response.residuals(
+            dot(theta, rows), dot(jnp.abs(theta), jnp.abs(rows))
         )
-        rows = (design.X[:, chosen].T - center) * inverse - shift
-        return Columns.of(jnp.pad(rows, ((1, 0), (0, 0)), constant_values=design.intercept))
 
     def _gradient(self, r: Array, tau: Array) -> tuple[Array, Array]:
         """mean(ψ u) for every column, and rms(ψ), in units of τ."""
@@ -146,7 +156,7 @@ class Lasso:
         response, theta = self.response, jnp.zeros_like(self.strength)
         r, noise = response.residuals(jnp.zeros_like(response.y), jnp.zeros_like(response.y))
         if self.problem.tau is None:
-            tau = response.first_tau(self.equations)
+            tau = response.first_tau(self.equations, has_slopes=True)
         else:
             tau = finite_tau(self.problem.tau, response.largest)
         tau = jnp.maximum(tau, response.least_tau(self.equations, noise))
@@ -155,7 +165,7 @@ class Lasso:
         return Progress(theta, r, noise, one, jnp.int32(0), memory), tau
 
     def solve(self, penalty: Array, start: Progress, first_tau: Array) -> Calibrated:
-        equations, response = self.equations, self.response
+        equations = self.equations
         limit = jnp.where(self.valid, self.problem.iteration_limit(_MAX_ITER), 0)
         settled = (self.strength == 0) | (self.strength == jnp.inf)
         threshold = jnp.where(settled, self.strength, penalty * self.strength)
@@ -167,23 +177,26 @@ class Lasso:
             n_wanting = jnp.sum(~kept & (excess > 0), dtype=jnp.int32)
 
             def solve_on(indices: Array | None) -> Any:
-                columns = self._columns(indices)
+                columns, residuals = self._columns(indices)
                 at: Any = slice(None) if indices is None else with_intercept(indices)
                 theta = last.theta[at]
+                start = (theta / tau).at[0].set(0)
                 # Precision is wasted on a set that leaves out columns which want in.
                 crowded = n_kept + n_wanting >= len(theta)
                 x, curvature, steps = minimize(
                     columns,
                     equations,
                     Penalty(threshold[at] / tau, self.ridge[at]),
-                    theta / tau,
-                    clip((response.y - columns.fitted(theta)) / tau, FAR),
+                    start,
+                    clip(residuals(theta)[0] / tau, FAR),
                     last.memory.curvature,
                     jnp.maximum(target, jnp.where(crowded, 0.03 * jnp.minimum(last.error, 1), 0)),
-                    limit - last.steps,
+                    last.steps,
+                    limit,
                 )
-                theta = tau * x
-                r, noise = response.residuals(columns.fitted(theta), columns.magnitude(theta))
+                level = theta[0] + tau * (x[0] - total(self.scaling.shift[at] * (x - start)))
+                theta = jnp.where(x == start, theta, tau * x).at[0].set(level)
+                r, noise = residuals(theta)
                 return jnp.zeros_like(last.theta).at[at].set(theta), r, noise, curvature, steps
 
             needed = n_kept + jnp.minimum(n_wanting, 8 + n_kept // 16)
@@ -194,17 +207,17 @@ class Lasso:
             gradient, rms = self._gradient(r, tau)
             violation = Penalty(threshold / tau, self.ridge).violation(theta / tau, gradient)
             memory = _Memory(tau * gradient, curvature)
-            return Progress(theta, r, noise, jnp.max(violation) / rms, last.steps + steps, memory)
+            return Progress(theta, r, noise, jnp.max(violation) / rms, steps, memory)
 
         start = start._replace(steps=jnp.int32(0), error=jnp.ones_like(start.error))
         tolerance = self.problem.tolerance
         return calibrate(
-            descend, start, first_tau, equations, response, tolerance, limit, slack=0.1
+            descend, start, first_tau, equations, self.response, tolerance, limit, slack=0.1
         )
 
     def stage(self, end: Calibrated) -> Stage:
         standard = without_rounding(end, jnp.ones_like(self.strength), self.equations)
-        theta = self.scaling.to_design(standard).at[0].add(self.response.origin)
+        theta = (standard * self.scaling.inverse).at[0].add(self.response.origin)
         z, steps = self.equations.z, end.progress.steps
         stage = Stage(theta, end.tau, end.working_tau, z, self.varying, end.status, steps)
         return stage.voided_unless(self.valid)

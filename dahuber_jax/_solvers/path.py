@@ -47,7 +47,7 @@ class _Walk(NamedTuple):
         ahead = last.theta + jnp.where(jnp.abs(share) <= 1.5, share, 0) * (
             last.theta - self.theta_before
         )
-        ahead = jnp.where(jnp.sign(ahead) == jnp.sign(last.theta), ahead, 0)
+        ahead = jnp.where(jnp.sign(ahead) == jnp.sign(last.theta), ahead, 0).at[0].set(ahead[0])
         end = lasso.solve(penalty, last._replace(theta=ahead), self.end.working_tau)
         return _Walk(end, last.theta, penalty, self.penalty)
 
@@ -65,7 +65,7 @@ class _Outlook(NamedTuple):
         equations, now, tau = lasso.equations, end.progress, end.working_tau
         n, u = equations.n, now.r / tau
         rows = total(equations.curvatures(u))
-        active = (now.theta != 0).astype(u.dtype)
+        active = (now.theta != 0).at[0].set(lasso.settings.fit_intercept).astype(u.dtype)
         size = total(active)
         # A ridge spends less than one degree of freedom on each coefficient.
         stiffness = n * total(active * lasso.ridge) / jnp.maximum(size, 1)

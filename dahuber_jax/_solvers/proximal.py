@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.control import choose, when
+from .._math.control import choose
 from .._math.rows import dot, total, weigh
 from .descent import damped_curvatures, line_search, newton_direction
 from .equations import Equations
@@ -22,7 +22,7 @@ class Columns(NamedTuple):
 
     fitted: Callable[[Array], Array]
     pull: Callable[[Array], Array]
-    magnitude: Callable[[Array], Array]
+
     gram: Callable[[Array], Array] | None  # Absent where that matrix would outgrow the data.
 
     @staticmethod
@@ -31,7 +31,6 @@ class Columns(NamedTuple):
         return Columns(
             lambda x: dot(x, rows),
             lambda values: dot(rows, values),
-            lambda x: dot(jnp.abs(x), jnp.abs(rows)),
             lambda weights: dot(rows * weights[None, :], rows.T),
         )
 
@@ -98,7 +97,7 @@ def _accelerate(
 
 
 def _newton(columns: Columns, equations: Equations, penalty: Penalty, x: Array, u: Array) -> Any:
-    """A Newton step on the nonzero coefficients, with an exact line search. Gives x and u."""
+    """A Newton step on the nonzero coefficients, with an exact line search. Gives x, u and the error before it."""
     assert columns.gram is not None
     n = equations.n
     active = (x != 0) | (penalty.threshold == 0)
@@ -121,7 +120,29 @@ def _newton(columns: Columns, equations: Equations, penalty: Penalty, x: Array, 
     moved = x + jnp.where(length > 0, length * direction, 0)
     on_kink = (threshold > 0) & (jnp.sign(moved) != jnp.sign(x + past * direction))
     moved = jnp.where(on_kink, 0, moved)
-    return moved, u - columns.fitted(moved - x)
+    return moved, u - columns.fitted(moved - x), jnp.where(length > 0, error, 0)
+
+
+def _polish(
+    columns: Columns,
+    equations: Equations,
+    penalty: Penalty,
+    s: _Momentum,
+    target: Array,
+    stop: Array,
+) -> _Momentum:
+    """Newton steps until the nonzero coefficients are right, or step number `stop`."""
+
+    def step(state: Any) -> Any:
+        x, u, _, steps = state
+        return *_newton(columns, equations, penalty, x, u), steps + 1
+
+    x, u, _, steps = lax.while_loop(
+        lambda state: (state[2] > target) & (state[3] < stop),
+        step,
+        (s.x, s.u, jnp.full_like(target, jnp.inf), s.steps),
+    )
+    return s._replace(x=x, u=u, ahead=x, u_ahead=u, run=jnp.zeros_like(s.run), steps=steps)
 
 
 def minimize(
@@ -132,38 +153,42 @@ def minimize(
     u: Array,
     curvature: Array,
     target: Array,
-    budget: Array,
+    steps: Array,
+    limit: Array,
 ) -> tuple[Array, Array, Array]:
-    """Descend from x, with residuals u, toward an error of `target`, in at most `budget` steps.
+    """Descend from x, with residuals u, toward an error of `target`, or step number `limit`.
 
-    Gives the coefficients, the curvature to start from next time, and the steps taken.
+    Gives the coefficients, the curvature to start from next time, and the new count of steps.
     """
     # A Newton step costs about this many proximal steps, and ends what they only approach.
     burst = 24 + len(x) // 4 if columns.gram else 64
 
-    def at(x: Array, u: Array, state: _Momentum) -> _Momentum:
-        return state._replace(x=x, u=u, ahead=x, u_ahead=u, run=jnp.zeros_like(state.run))
-
     def goal_at(u: Array) -> Array:
         return target * equations.scores(u)[1] / jnp.sqrt(equations.n)
 
+    def is_short(x: Array, u: Array) -> Array:
+        gradient = columns.pull(equations.scores(u)[0]) / equations.n
+        return jnp.max(penalty.violation(x, gradient)) > 0.95 * goal_at(u)
+
     def cycle(state: Any) -> Any:
         s, _, cycles = state
-        stop = jnp.minimum(s.steps + burst, budget)
+        stop = jnp.minimum(s.steps + burst, limit)
+        s = s._replace(error=zero + jnp.inf)
         s = _accelerate(columns, equations, penalty, s, goal_at(s.u) / 2, stop)
-        unfinished = (s.error > goal_at(s.u)) & (s.steps < budget)
+        unfinished = is_short(s.x, s.u) & (s.steps < limit)
         if columns.gram:
-            polished = when(
-                unfinished, lambda: _newton(columns, equations, penalty, s.x, s.u), (s.x, s.u)
-            )
-            s = at(*polished, s)
+            # Each Newton step can pass only one kink, so a fit that drags on gets more of them.
+            allowed = jnp.where(unfinished, 1 + (s.steps // (2 * burst)) ** 2, 0)
+            stop = jnp.minimum(s.steps + jnp.minimum(allowed, 2 * len(x)), limit)
+            s = choose(unfinished, _polish(columns, equations, penalty, s, target, stop), s)
         return s, unfinished, cycles + 1
 
     zero = jnp.zeros_like(curvature)
-    start = _Momentum(x, u, x, u, zero, curvature, zero + jnp.inf, jnp.int32(0))
+    start = _Momentum(x, u, x, u, zero, curvature, zero + jnp.inf, steps)
+
     end = lax.while_loop(
         lambda state: state[1] & (state[2] < _CYCLES),
         cycle,
-        (start, jnp.asarray(True), jnp.int32(0)),
+        (start, is_short(x, u), jnp.int32(0)),
     )[0]
-    return end.x, end.curvature, jnp.maximum(end.steps, 1)
+    return end.x, end.curvature, jnp.maximum(end.steps, steps + 1)

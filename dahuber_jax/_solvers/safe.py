@@ -66,11 +66,15 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
             return -total(equations.scores(u - length * change)[0] * change)
 
         length = line_search(slope_at, slope_at(jnp.zeros_like(tau)))[0]
-        theta = last.theta + jnp.where(length > 0, tau * length * direction, 0)
+        theta = last.theta + jnp.where(
+            (length > 0) & (error > target),
+            tau * length * direction,
+            0,
+        )
         r, noise = residuals(theta)
         return Progress(theta, r, noise, gradient_at(r / tau)[1], last.steps + 1)
 
-    first_tau = response.first_tau(equations)
+    first_tau = response.first_tau(equations, has_slopes=design.width > 1)
     if problem.tau is not None:
         # A small τ is approached from above, where Newton's method sees most of the rows.
         first_tau = jnp.maximum(first_tau / 64, finite_tau(problem.tau, response.largest))

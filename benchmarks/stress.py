@@ -1,0 +1,158 @@
+"""Draw hard problems, fit them, and check every claim with the NumPy certificate.
+
+python -m benchmarks.stress [--problems 1000000] [--seed 0]
+"""
+
+import argparse
+import collections
+import itertools
+import warnings
+
+import jax
+import numpy as np
+
+import dahuber_jax as dh
+
+from . import certificate
+
+ESTIMATORS = ("mean", "one_step", "two_step", "lasso_one_step", "lasso_two_step")
+# The share of the problems that each gets, and its shapes, (n, d).
+PLAN = {
+    "mean": (0.3, [(2, 0), (3, 0), (7, 0), (30, 0), (200, 0)]),
+    "one_step": (0.25, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
+    "two_step": (0.25, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
+    "lasso_one_step": (0.1, [(2, 2), (12, 3), (20, 30), (60, 8), (40, 120)]),
+    "lasso_two_step": (0.1, [(2, 2), (12, 3), (20, 30), (60, 8), (40, 120)]),
+}
+
+
+def _pick(rng, kinds):
+    """One of several stacked draws for each problem."""
+    kinds = np.stack(np.broadcast_arrays(*kinds))
+    return kinds[rng.integers(len(kinds), size=kinds.shape[1]), np.arange(kinds.shape[1])]
+
+
+def draw_noise(rng, count, n):
+    shape = (count, n)
+    normal, often = rng.normal(size=shape), rng.random(shape) < rng.random((count, 1))
+    rarely = rng.random(shape) < 0.05
+    return _pick(
+        rng,
+        [
+            normal,
+            rng.standard_cauchy(shape),
+            rng.lognormal(0, 2, shape),
+            rng.poisson(rng.uniform(0.1, 3, (count, 1)), shape),
+            rng.choice([-1, 1], shape),
+            often * rng.lognormal(0, 1.5, shape),
+            normal + rarely * 10 ** rng.uniform(1, 12, (count, 1)),
+            4 * rng.integers(3, size=shape) + 0.01 * normal,
+        ],
+    )
+
+
+def draw_design(rng, count, n, d):
+    shape = (count, n, d)
+    normal, common = rng.normal(size=shape), rng.normal(size=(count, n, 1))
+    repeated = normal.copy()
+    repeated[..., -1:] = normal[..., :1]
+    return _pick(
+        rng,
+        [
+            normal,
+            common + 10 ** rng.uniform(-6, 0, (count, 1, 1)) * normal,
+            repeated,
+            rng.random(shape) < rng.uniform(0.02, 0.5, (count, 1, 1)),
+            rng.integers(max(d, 1), size=(count, n, 1)) == np.arange(d),
+            rng.standard_cauchy(shape),
+            rng.lognormal(0, 2, shape),
+        ],
+    )
+
+
+def draw_weights(rng, count, n, least):
+    shape = (count, n)
+    length = rng.integers(least, n + 1, (count, 1))
+    weights = _pick(
+        rng, [np.arange(n) < length, rng.poisson(1.5, shape), rng.exponential(2, shape)]
+    )
+    return np.where(weights.sum(-1, keepdims=True) >= least, weights, 1)
+
+
+def draw(rng, count, n, d, dtype):
+    """X, y and the scale of y, in units from 1e-15 to 1e15."""
+    X = draw_design(rng, count, n, d)
+    slopes = rng.normal(size=(count, d)) * (rng.random((count, d)) < min(0.7, 5 / max(d, 1)))
+    y = np.einsum("bnd,bd->bn", X, slopes * (rng.random((count, 1)) < 0.8))
+    y = y + draw_noise(rng, count, n) + rng.choice([0, 0, 1, 1e3], (count, 1))
+    X = X + rng.choice([0, 0, 0, 100], (count, 1, d))
+    scale = 10 ** rng.uniform(-15, 15, (count, 1))
+    units = 10 ** rng.uniform(-15, 15, (count, 1, d))
+    if dtype == np.float32:
+        units = np.maximum(units, 1e-15 * scale[..., None])  # Or the true slopes would overflow.
+    return (X * units).astype(dtype), (y * scale).astype(dtype), scale
+
+
+def run_cell(rng, estimator, loss, dtype, shape, weighted, count):
+    """Fit `count` problems. Gives the fit, whether each claim holds, and the inputs."""
+    n, d = shape
+    X, y, scale = draw(rng, count, n, d, dtype)
+    is_lasso = estimator.startswith("lasso")
+    weights = (
+        draw_weights(rng, count, n, 2 if is_lasso else d + 2).astype(dtype) if weighted else None
+    )
+    options = {"loss": loss, "weights": weights}
+    with warnings.catch_warnings(action="ignore", category=dh.FitWarning):
+        if estimator == "mean":
+            X, fit = None, dh.huber_mean(y, axis=-1, **options)
+        elif is_lasso:
+            penalty = scale[:, 0] * 10 ** rng.uniform(-2, 0.5, count)
+            fit = dh.huber_lasso(X, y, penalty, method=estimator.removeprefix("lasso_"), **options)
+        else:
+            fit = dh.huber_regression(X, y, method=estimator, **options)
+    return fit, certificate.certified(fit, X, y, weights), (X, y, weights)
+
+
+def tally(fit, holds):
+    estimate = fit.mean if isinstance(fit, dh.MeanFit) else fit.intercept
+    counts = collections.Counter(dh.Status(code).name for code in fit.status)
+    counts["problems"] = len(holds)
+    counts["false claims"] = int(np.sum(fit.converged & ~holds))
+    counts["NaN"] = int(np.sum(~np.isfinite(estimate)))
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--problems", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    rng = np.random.default_rng(arguments.seed)
+    columns = ["problems", *(status.name for status in dh.Status), "false claims", "NaN"]
+    print(f"{'':16}" + "".join(f"{name:>16}" for name in columns))
+
+    everything = collections.Counter()
+    for estimator in ESTIMATORS:
+        share, shapes = PLAN[estimator]
+        cells = list(itertools.product(certificate.SCORES, (np.float64, np.float32)))
+        counts = collections.Counter()
+        # Each cell compiles, so shapes and weights rotate over the losses and precisions.
+        for index, (loss, dtype) in enumerate(cells):
+            shape = shapes[(index // 2 + 2 * (index % 2) + arguments.seed) % len(shapes)]
+            weighted = (index + index // 2 + arguments.seed) % 3 == 0
+            wanted = int(np.ceil(arguments.problems * share / len(cells)))
+            for start in range(0, wanted, 2000):
+                size = min(2000, wanted - start)
+                counts.update(
+                    tally(*run_cell(rng, estimator, loss, dtype, shape, weighted, size)[:2])
+                )
+            jax.clear_caches()
+        everything.update(counts)
+        print(f"{estimator:16}" + "".join(f"{counts[name]:16}" for name in columns), flush=True)
+    print(f"{'all':16}" + "".join(f"{everything[name]:16}" for name in columns))
+    missed = everything["MAX_ITER"] * 10_000 >= everything["problems"]
+    raise SystemExit(int(missed or everything["false claims"] + everything["NaN"] > 0))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""What the benchmarks share: timers, data, optional peers and a table."""
+
+import importlib
+import os
+import platform
+import resource
+import time
+
+import jax
+import numpy as np
+
+
+def seconds(function):
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
+def best_time(function, budget=1.0, least=3):
+    """The fastest of the runs that fit in `budget` seconds. Warm the function up first."""
+    times = [seconds(function) for _ in range(least)]
+    while sum(times) < budget:
+        times.append(seconds(function))
+    return min(times)
+
+
+def first_and_best(function, **options):
+    """The time of a first call, with its compilation, and of the best warm one."""
+    return seconds(function), best_time(function, **options)
+
+
+def peak_memory():
+    """The most bytes that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def optional(name):
+    """A peer's module, or `None` if it is not installed."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def skewed_noise(rng, shape):
+    return rng.lognormal(0, 1.5, shape) - np.exp(1.5**2 / 2)
+
+
+def regressions(count, n, d, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((count, n, d))
+    return X, 1 + X @ np.resize([1.0, -1.0], d) + skewed_noise(rng, (count, n))
+
+
+def sparse_regressions(count, n, d, nonzero, correlation=0.0, noise=skewed_noise, seed=0):
+    """X, y and the true slopes. Neighbouring columns have the given correlation."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((count, n, d))
+    for j in range(1, d if correlation else 0):
+        X[..., j] = correlation * X[..., j - 1] + np.sqrt(1 - correlation**2) * X[..., j]
+    slopes = np.zeros(d)
+    slopes[rng.choice(d, nonzero, replace=False)] = np.resize([3.0, -3.0], nonzero)
+    return X, 1 + X @ slopes + noise(rng, (count, n)), slopes
+
+
+def duration(value):
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if value >= size:
+            return f"{value / size:.3g} {unit}"
+    return f"{value / 1e-9:.3g} ns"
+
+
+def describe_machine():
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {cores} CPU cores\n")
+
+
+class Table:
+    """A Markdown table, printed a row at a time."""
+
+    def __init__(self, *columns, first=44, width=12):
+        self.widths = [first, *(max(width, len(name)) for name in columns[1:])]
+        print()
+        self.row(*columns)
+        self.row(*("-" * width for width in self.widths))
+
+    def row(self, *cells):
+        padded = (f"{cell!s:{width}}" for cell, width in zip(cells, self.widths, strict=False))
+        print("| " + " | ".join(padded) + " |", flush=True)

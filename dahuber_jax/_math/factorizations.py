@@ -1,0 +1,52 @@
+"""Every matrix factorisation that the package uses. None of them is differentiated.
+
+On a CPU each takes one matrix at a time: jaxlib 0.10 spreads a batch over the thread pool that it
+is running on and then waits, which deadlocks when as many run at once as there are cores.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from . import control
+
+
+def _never_batched_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    sequential = jax.custom_batching.sequential_vmap(function)
+
+    @functools.wraps(function)
+    def call(*arrays: Array) -> Any:
+        return (sequential if control.on_cpu() else function)(*lax.stop_gradient(arrays))
+
+    return call
+
+
+@_never_batched_on_cpu
+def inverse_cholesky(matrix: Array) -> Array:
+    """L⁻¹, where LLᵀ is `matrix`; NaN unless that is positive definite."""
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+
+
+@_never_batched_on_cpu
+def solve_positive(matrix: Array, vector: Array) -> Array:
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    solve = functools.partial(lax.linalg.triangular_solve, factor, left_side=True, lower=True)
+    return solve(solve(vector[:, None]), transpose_a=True)[:, 0]
+
+
+@_never_batched_on_cpu
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Rising eigenvalues, and eigenvectors as columns. What is not finite counts as 0."""
+    return tuple(jnp.linalg.eigh(jnp.where(jnp.isfinite(matrix), matrix, 0)))
+
+
+@_never_batched_on_cpu
+def right_singular(matrix: Array) -> tuple[Array, Array]:
+    """Falling singular values, and right singular vectors as rows."""
+    return tuple(jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0)))[1:]
