@@ -19,6 +19,7 @@ from .equations import Equations, finite_tau
 from .problem import Problem, Status, without_dropped_rows
 
 _PATIENCE = 3
+_BRIEF = 64  # Steps for a descent whose error may be only rounding.
 
 
 class Response(NamedTuple):
@@ -116,7 +117,7 @@ class _Search(NamedTuple):
 
 
 def calibrate(
-    descend: Callable[[Progress, Array, Array], Progress],
+    descend: Callable[[Progress, Array, Array, Array], Progress],
     start: Progress,
     first_tau: Array,
     equations: Equations,
@@ -130,7 +131,7 @@ def calibrate(
     """Solve both equations.
 
     Args:
-        descend: improves the fit at a τ, toward a given error, and adds to its count of steps.
+        descend: improves the fit at a τ, until it reaches a given error or count of steps.
         slack: τ may move once the score's error is this share of the τ equation's.
         score_floor: the relative rounding error of the score equation, apart from the residuals'.
     """
@@ -148,7 +149,9 @@ def calibrate(
         is_far = (tau > 2 * state.least) & (state.tau_error > state.floor)
         loose = jnp.where(is_far, state.slack * state.tau_error / 8, 0)
         target = jnp.maximum(loose, jnp.minimum(state.floor, state.least / tau) / 16)
-        now = descend(state.progress, tau, jnp.maximum(enough, target))
+        is_rounding = state.progress.error <= state.floor
+        stop = jnp.where(is_rounding, jnp.minimum(state.progress.steps + _BRIEF, limit), limit)
+        now = descend(state.progress, tau, jnp.maximum(enough, target), stop)
         least = response.least_tau(equations, now.noise)
         implied, middle = equations.implied_tau(now.r, tau, state.middle)
         if fixed is not None:

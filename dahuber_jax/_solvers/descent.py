@@ -23,7 +23,7 @@ def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
 def newton_direction(hessian: Array, gradient: Array) -> Array:
     """Solve with a Hessian whose natural scale is 1. Flat directions get long, finite steps."""
     eps, size = jnp.finfo(gradient.dtype).eps, len(gradient)
-    ridge = (4 + size**0.5) * eps * jnp.max(jnp.diagonal(hessian)) + eps**2
+    ridge = 8 * eps * jnp.max(jnp.sum(jnp.abs(hessian), axis=1)) + eps**2
     step = solve_positive(hessian + ridge * jnp.eye(size, dtype=gradient.dtype), gradient)
     return jnp.where(dot(step, gradient) > 0, step, gradient)
 

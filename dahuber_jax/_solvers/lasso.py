@@ -170,7 +170,7 @@ class Lasso:
         settled = (self.strength == 0) | (self.strength == jnp.inf)
         threshold = jnp.where(settled, self.strength, penalty * self.strength)
 
-        def descend(last: Progress, tau: Array, target: Array) -> Progress:
+        def descend(last: Progress, tau: Array, target: Array, stop: Array) -> Progress:
             kept = ((last.theta != 0) | (threshold == 0))[1:]
             excess = (jnp.abs(last.memory.gradient) - threshold)[1:] / tau
             n_kept = jnp.sum(kept, dtype=jnp.int32)
@@ -192,7 +192,7 @@ class Lasso:
                     last.memory.curvature,
                     jnp.maximum(target, jnp.where(crowded, 0.03 * jnp.minimum(last.error, 1), 0)),
                     last.steps,
-                    limit,
+                    stop,
                 )
                 level = theta[0] + tau * (x[0] - total(self.scaling.shift[at] * (x - start)))
                 theta = jnp.where(x == start, theta, tau * x).at[0].set(level)

@@ -55,7 +55,7 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
         gradient = dot(design.pull(scores), basis)
         return gradient, norm(gradient) / jnp.where(length > 0, length, 1)
 
-    def descend(last: Progress, tau: Array, target: Array) -> Progress:
+    def descend(last: Progress, tau: Array, target: Array, stop: Array) -> Progress:
         u = residuals(last.theta)[0] / tau
         gradient, error = gradient_at(u)
         hessian = design.gram(damped_curvatures(equations, u, error), basis)
