@@ -23,7 +23,9 @@ from .solvers import Pass, Solver
 _BLOCK_BYTES = 2**21
 _ALIGNMENT = 64  # JAX reads a CPU array in place only at this alignment.
 
-_sweep = jax.jit(sweep, static_argnums=(0, 1))
+# JAX 0.10 still has its older code generator, which compiles in 60% of the time.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_sweep = jax.jit(sweep, static_argnums=(0, 1), compiler_options=_OPTIONS)
 
 
 def core_count() -> int:
@@ -147,7 +149,8 @@ def solve_on_host(solver: Solver, settings: Settings, problem: Problem, dtype: n
     with on_concrete_data():
         packed = solve(solver.first)
         if solver.rescue:
-            pending = np.flatnonzero(packed.unpack().status == UNCERTIFIED)
+            status = packed.unpack().status.reshape(len(packed.rows), -1)
+            pending = np.flatnonzero((status == UNCERTIFIED).any(axis=1))
             if len(pending):
                 packed.rows[pending] = solve(solver.rescue, pending).rows
     return Packed(packed.rows.reshape(*batch, -1), packed.layout)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .._solvers.lasso import solve_lasso, standardize
+from .._solvers.lasso import Lasso, solve_lasso, standardize
 from .._solvers.path import solve_automatic, solve_path
 from .._solvers.problem import Problem, Settings, Solution
 from .._solvers.quick import factor_design, quick_mean, quick_regression
@@ -34,6 +34,7 @@ class Solver:
     first: Pass
     tangent: Callable[..., Solution]
     rescue: Pass | None = None  # Takes over whatever the first pass leaves uncertified.
+    rescue_is_quick: bool = False  # Then a program that must hold the rescue needs nothing else.
 
 
 def _alone(solve: Callable[..., Any]) -> Callable[..., Solution]:
@@ -45,6 +46,15 @@ MEAN = Solver(Pass(_alone(quick_mean), chunk_bytes=2**16), fit_tangent, Pass(_al
 REGRESSION = Solver(
     Pass(quick_regression, factor_design, 2**18), fit_tangent, Pass(safe_regression)
 )
-LASSO = Solver(Pass(solve_lasso, standardize), fit_tangent)
-AUTOMATIC_LASSO = Solver(Pass(solve_automatic, standardize), automatic_tangent)
-LASSO_PATH = Solver(Pass(solve_path, standardize), path_tangent)
+
+
+def _penalized(solve: Callable[[Lasso], Solution], tangent: Callable[..., Solution]) -> Solver:
+    def solving(thorough: bool) -> Pass:
+        return Pass(lambda *parts: solve(Lasso.of(*parts, thorough=thorough)), standardize)
+
+    return Solver(solving(False), tangent, solving(True), rescue_is_quick=True)
+
+
+LASSO = _penalized(solve_lasso, fit_tangent)
+AUTOMATIC_LASSO = _penalized(solve_automatic, automatic_tangent)
+LASSO_PATH = _penalized(solve_path, path_tangent)

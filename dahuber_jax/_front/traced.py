@@ -81,6 +81,8 @@ def _solve_flat(solver: Solver, settings: Settings, problem: Problem) -> Packed:
 
     @jax.custom_batching.custom_vmap
     def solve(problem: Problem) -> Packed:
+        if solver.rescue and solver.rescue_is_quick:
+            return sweep(solver.rescue, settings, problem)
         packed = sweep(solver.first, settings, problem)
         return _rescue(solver, settings, problem, packed) if solver.rescue else packed
 

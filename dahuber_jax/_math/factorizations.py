@@ -14,6 +14,8 @@ from jax import Array, lax
 
 from . import control
 
+_SMALL = 96
+
 
 def _never_batched_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     sequential = jax.custom_batching.sequential_vmap(function)
@@ -26,18 +28,27 @@ def _never_batched_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_never_batched_on_cpu
-def inverse_cholesky(matrix: Array) -> Array:
-    """L⁻¹, where LLᵀ is `matrix`; NaN unless that is positive definite."""
+def _library_inverse_cholesky(matrix: Array) -> Array:
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
 
 
-@_never_batched_on_cpu
-def solve_positive(matrix: Array, vector: Array) -> Array:
-    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    solve = functools.partial(lax.linalg.triangular_solve, factor, left_side=True, lower=True)
-    return solve(solve(vector[:, None]), transpose_a=True)[:, 0]
+def inverse_cholesky(matrix: Array) -> Array:
+    """L⁻¹, where LLᵀ is `matrix`; not finite unless that is positive definite."""
+    size = len(matrix)
+    if size > _SMALL or not control.on_cpu():
+        return _library_inverse_cholesky(matrix)
+    # On small matrices LAPACK wakes threads that then spin on the cores that a batch needs.
+    index = jnp.arange(size, dtype=jnp.int32)
+
+    def eliminate(k: Array, both: Array) -> Array:
+        row = both[k] * lax.rsqrt(both[k, k])
+        below = jnp.where(index > k, row[:size], 0)
+        return jnp.where((index == k)[:, None], row[None, :], both - below[:, None] * row[None, :])
+
+    both = jnp.hstack([lax.stop_gradient(matrix), jnp.eye(size, dtype=matrix.dtype)])
+    return lax.fori_loop(jnp.int32(0), jnp.int32(size), eliminate, both)[:, size:]
 
 
 @_never_batched_on_cpu

@@ -18,7 +18,9 @@ _BLOCK = 2**15
 
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at full precision: accelerators default to TF32."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    # A CPU always gives full precision, and newer JAX is ten times slower there if asked for it.
+    implied = control.on_cpu() and jax.__version_info__ >= (0, 11)
+    return jnp.matmul(a, b, precision="default" if implied else "highest")
 
 
 def weigh(values: Array, weights: Array | None) -> Array:
@@ -31,6 +33,12 @@ def total(values: Array, weights: Array | None = None) -> Array:
     if control.on_cpu() and values.size <= 4096:
         return dot(values, jnp.ones_like(values))  # XLA vectorises this, but not a short sum.
     return jnp.sum(values)
+
+
+def column_sums(rows: Array) -> Array:
+    if control.on_cpu() and len(rows) <= 8:
+        return sum(rows[1:], rows[0])  # One fused pass, where a reduction of wide rows is slow.
+    return jnp.sum(rows, axis=0)
 
 
 def norm(values: Array, weights: Array | None = None) -> Array:
@@ -67,7 +75,8 @@ def _block_length(rows: Array, least: int) -> int:
     # Slicing would gather rows that are sharded over devices.
     if rows.size <= LARGE or not control.on_cpu() or jax.device_count() > 1:
         return len(rows)
-    return min(len(rows), max(least, _BLOCK // math.prod(rows.shape[1:])))
+    fitting = _BLOCK // math.prod(rows.shape[1:])
+    return min(len(rows), least if fitting <= 64 else max(least, fitting))
 
 
 def _slice(arrays: Any, start: Any, length: int) -> Any:

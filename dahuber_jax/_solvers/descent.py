@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._math.bracket import Bracket
-from .._math.factorizations import solve_positive
+from .._math.factorizations import inverse_cholesky
 from .._math.rows import dot, weigh
 from .equations import Equations
 
@@ -24,7 +24,8 @@ def newton_direction(hessian: Array, gradient: Array) -> Array:
     """Solve with a Hessian whose natural scale is 1. Flat directions get long, finite steps."""
     eps, size = jnp.finfo(gradient.dtype).eps, len(gradient)
     ridge = 8 * eps * jnp.max(jnp.sum(jnp.abs(hessian), axis=1)) + eps**2
-    step = solve_positive(hessian + ridge * jnp.eye(size, dtype=gradient.dtype), gradient)
+    root = inverse_cholesky(hessian + ridge * jnp.eye(size, dtype=gradient.dtype))
+    step = dot(dot(root, gradient), root)
     return jnp.where(dot(step, gradient) > 0, step, gradient)
 
 

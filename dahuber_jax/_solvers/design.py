@@ -1,13 +1,14 @@
 """The design matrix (1, X − center) as a linear operator."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._math import control
-from .._math.rows import LARGE, count, dot, map_rows, reduce_rows, total, typical_row, weigh
+from .._math.rows import LARGE, column_sums, count, dot, map_rows, reduce_rows, total, typical_row, weigh
 
 _NARROW = 12  # Up to this many columns, products are twice as fast on a transposed copy.
 
@@ -132,30 +133,32 @@ class Design:
     def moments(self, weights: Array | None) -> Moments:
         """The columns' moments, at any scale. They are not finite if X is not."""
         n, info = count(self.X, weights), jnp.finfo(self.X.dtype)
-        origin = self.center if self.intercept else typical_row(self.X, weights)
 
-        def in_units(inverse_unit: Array | None) -> Moments:
+        def moments_of(prepare: Callable[[Array], Array]) -> Moments:
             def sums(X: Array, weights: Array | None) -> tuple[Array, Array]:
-                rows = weigh(
-                    X - origin[None, :], None if inverse_unit is None else inverse_unit[None]
-                )
-                weights = jnp.ones(len(X), X.dtype) if weights is None else weights
-                return dot(weights, rows), dot(weights, rows * rows)
+                rows = prepare(X)
+                weighted = weigh(rows, None if weights is None else weights[:, None])
+                return column_sums(weighted), column_sums(weighted * rows)
 
-            first, second = reduce_rows(sums, self.X, weights)
+            first, second = reduce_rows(sums, self.X, weights, least=8)
             return Moments(first / n, jnp.sqrt(jnp.maximum(second / n - (first / n) ** 2, 0)))
 
-        def rescaled() -> Moments:
-            def largest(X: Array) -> Array:
-                return jnp.max(jnp.abs(X - origin[None, :]), axis=0)
+        def centered_and_scaled() -> Moments:
+            origin = (self.center if self.intercept else typical_row(self.X, weights))[None, :]
+            unit = reduce_rows(
+                lambda X: jnp.max(jnp.abs(X - origin), axis=0), self.X, combine=jnp.maximum
+            )
+            unit = jnp.maximum(unit, info.tiny)
+            mean, deviation = moments_of(lambda X: (X - origin) * (1 / unit)[None, :])
+            return Moments(unit * mean + (origin[0] - self.center), unit * deviation)
 
-            unit = jnp.maximum(reduce_rows(largest, self.X, combine=jnp.maximum), info.tiny)
-            return Moments(*(unit * moment for moment in in_units(1 / unit)))
-
-        plain = in_units(None)
-        in_range = (plain.deviation > (info.tiny / info.eps) ** 0.5) & (plain.deviation < jnp.inf)
-        mean, deviation = control.when(~jnp.all(in_range), rescaled, plain)
-        return Moments(mean + (origin - self.center), deviation)
+        # Raw sums take half the time, and serve unless an offset or the range spoils them.
+        mean, deviation = moments_of(lambda X: X)
+        least = jnp.maximum(
+            jnp.abs(mean) * (2**17 * info.eps) ** 0.25, (info.tiny / info.eps) ** 0.5
+        )
+        spoiled = ~jnp.all((deviation > least) & (deviation < jnp.inf))
+        return control.when(spoiled, centered_and_scaled, Moments(mean - self.center, deviation))
 
 
 class Scaling(NamedTuple):

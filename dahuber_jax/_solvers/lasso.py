@@ -14,13 +14,14 @@ from .._math.rows import LARGE, dot, total
 from .calibration import Calibrated, Progress, Response, calibrate
 from .design import Design, Moments, Scaling
 from .equations import Equations, finite_tau
-from .problem import Problem, Settings, Solution, Stage, without_dropped_rows
-from .proximal import Columns, Penalty, minimize
+from .problem import UNCERTIFIED, Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .proximal import Columns, Descent, Penalty, minimize
 from .safe import intercept_step, without_rounding
 
 T = TypeVar("T")
 
-_MAX_ITER = 20_000
+_MAX_ITER = 50_000
+_QUICK_STEPS = 2_000
 _SMALLEST_SET = 63  # With the intercept, 64 columns.
 
 
@@ -90,6 +91,8 @@ class Lasso:
 
     θ is the fitted value at the design's centre, then the slopes of the scaled columns. Descent
     works on columns of mean 0, but residuals come from θ, where a rare dummy's zeros stay zeros.
+
+    Unless `thorough`, it takes no Newton steps, which halves the compilation, and gives up early.
     """
 
     problem: Problem
@@ -102,9 +105,12 @@ class Lasso:
     ridge: Array
     varying: Array
     valid: Array
+    thorough: bool
 
     @staticmethod
-    def of(problem: Problem, settings: Settings, standardized: Standardized) -> "Lasso":
+    def of(
+        problem: Problem, settings: Settings, standardized: Standardized, thorough: bool
+    ) -> "Lasso":
         design, moments = standardized
         scaling = Scaling.of(moments, settings.fit_intercept)
         strength, scale = penalty_weights(problem, settings, moments.deviation)
@@ -120,6 +126,7 @@ class Lasso:
             (0 if problem.ridge is None else problem.ridge) * (scale * scaling.inverse) ** 2,
             varying,
             problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation)),
+            thorough,
         )
 
     def _columns(self, indices: Array | None) -> tuple[Columns, Callable[[Array], Any]]:
@@ -167,6 +174,7 @@ class Lasso:
     def solve(self, penalty: Array, start: Progress, first_tau: Array) -> Calibrated:
         equations = self.equations
         limit = jnp.where(self.valid, self.problem.iteration_limit(_MAX_ITER), 0)
+        limit = limit if self.thorough else jnp.minimum(limit, _QUICK_STEPS)
         settled = (self.strength == 0) | (self.strength == jnp.inf)
         threshold = jnp.where(settled, self.strength, penalty * self.strength)
 
@@ -183,17 +191,17 @@ class Lasso:
                 start = (theta / tau).at[0].set(0)
                 # Precision is wasted on a set that leaves out columns which want in.
                 crowded = n_kept + n_wanting >= len(theta)
-                x, curvature, steps = minimize(
-                    columns,
+                loose = jnp.where(crowded, 0.03 * jnp.minimum(last.error, 1), 0)
+                u = clip(residuals(theta)[0] / tau, FAR)
+                x, _, curvature, steps = minimize(
+                    columns if self.thorough else columns._replace(gram=None),
                     equations,
                     Penalty(threshold[at] / tau, self.ridge[at]),
-                    start,
-                    clip(residuals(theta)[0] / tau, FAR),
-                    last.memory.curvature,
-                    jnp.maximum(target, jnp.where(crowded, 0.03 * jnp.minimum(last.error, 1), 0)),
-                    last.steps,
+                    Descent(start, u, last.memory.curvature, last.steps),
+                    jnp.maximum(target, loose),
                     stop,
                 )
+                steps = jnp.maximum(steps, last.steps + 1)
                 level = theta[0] + tau * (x[0] - total(self.scaling.shift[at] * (x - start)))
                 theta = jnp.where(x == start, theta, tau * x).at[0].set(level)
                 r, noise = residuals(theta)
@@ -219,7 +227,10 @@ class Lasso:
         standard = without_rounding(end, jnp.ones_like(self.strength), self.equations)
         theta = (standard * self.scaling.inverse).at[0].add(self.response.origin)
         z, steps = self.equations.z, end.progress.steps
-        stage = Stage(theta, end.tau, end.working_tau, z, self.varying, end.status, steps)
+        status = end.status
+        if not self.thorough:
+            status = jnp.where(status == Status.MAX_ITER, UNCERTIFIED, status)
+        stage = Stage(theta, end.tau, end.working_tau, z, self.varying, status, steps)
         return stage.voided_unless(self.valid)
 
     def solution(self, end: Calibrated, penalty: Array) -> Solution:
@@ -229,6 +240,6 @@ class Lasso:
         return Solution(first, second, self.design.center, penalty)
 
 
-def solve_lasso(problem: Problem, settings: Settings, standardized: Standardized) -> Solution:
-    lasso = Lasso.of(problem, settings, standardized)
-    return lasso.solution(lasso.solve(problem.penalty, *lasso.cold_start()), problem.penalty)
+def solve_lasso(lasso: Lasso) -> Solution:
+    penalty = lasso.problem.penalty
+    return lasso.solution(lasso.solve(penalty, *lasso.cold_start()), penalty)

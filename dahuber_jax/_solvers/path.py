@@ -9,10 +9,10 @@ from .._math.control import choose
 from .._math.losses import Loss, clip
 from .._math.rows import total
 from .calibration import Calibrated, Progress
-from .lasso import Lasso, Standardized
-from .problem import Problem, Settings, Solution, Status
+from .lasso import Lasso
+from .problem import Solution, Status
 
-_LAST_SCORE = 0.25  # A default path ends where the penalty is this many standard errors.
+
 _AUTOMATIC_RATIO = 0.75
 _AUTOMATIC_STEPS = 80
 
@@ -85,6 +85,11 @@ class _Outlook(NamedTuple):
         return jnp.log(risks[0] / risks[1])
 
 
+def _least_useful(lasso: Lasso, outlook: _Outlook) -> Array:
+    """A penalty well below the best: a small share of a standard error, larger on wide data."""
+    return (0.1 + 0.35 * jnp.minimum(lasso.varying / lasso.equations.n, 1)) * outlook.standard_error
+
+
 class _Top(NamedTuple):
     """The top of a default grid."""
 
@@ -105,8 +110,8 @@ class _Top(NamedTuple):
         return jnp.where(is_empty, jnp.inf, share * self.penalty)
 
 
-def solve_path(problem: Problem, settings: Settings, standardized: Standardized) -> Solution:
-    lasso = Lasso.of(problem, settings, standardized)
+def solve_path(lasso: Lasso) -> Solution:
+    problem, settings = lasso.problem, lasso.settings
     walk = _Walk.begin(lasso)
 
     def given(walk: _Walk, penalty: Array) -> tuple[_Walk, Solution]:
@@ -122,14 +127,15 @@ def solve_path(problem: Problem, settings: Settings, standardized: Standardized)
         top = choose(step == 0, _Top.of(lasso, walk.end), top)
         # The end follows the noise level, which only shows as the signal is fitted. Rounding it
         # keeps the grid a fixed multiple of its top, as the derivative assumes.
-        wanted = _LAST_SCORE * _Outlook.of(lasso, walk.end).standard_error / top.gradient
-        last_share = jnp.fmin(last_share, jnp.maximum(jnp.exp2(jnp.floor(jnp.log2(wanted))), 1e-7))
+        wanted = _least_useful(lasso, _Outlook.of(lasso, walk.end)) / top.gradient
+        wanted = jnp.exp2(jnp.floor(4 * jnp.log2(wanted)) / 4)
+        last_share = jnp.fmin(last_share, jnp.maximum(wanted, 1e-7))
         ratio = (last_share / share) ** (1 / jnp.maximum(settings.grid_size - 1 - step, 1))
         solution = lasso.solution(walk.end, share * top.penalty)
         return (walk, top, share * ratio, last_share), solution
 
     one = jnp.ones((), problem.y.dtype)
-    start = (walk, _Top.of(lasso, walk.end), one, one / 16)
+    start = (walk, _Top.of(lasso, walk.end), one, one / 8)
     return lax.scan(default, start, jnp.arange(settings.grid_size, dtype=one.dtype))[1]
 
 
@@ -139,9 +145,8 @@ class _Candidate(NamedTuple):
     share: Array
 
 
-def solve_automatic(problem: Problem, settings: Settings, standardized: Standardized) -> Solution:
+def solve_automatic(lasso: Lasso) -> Solution:
     """Walk down the path, and keep the fit whose leave-one-out risk looks least."""
-    lasso = Lasso.of(problem, settings, standardized)
     n = lasso.equations.n
     chance = jnp.sqrt(2 / n)  # About how far luck moves a log ratio of risks.
 
@@ -158,7 +163,7 @@ def solve_automatic(problem: Problem, settings: Settings, standardized: Standard
         past_best = (gain < -2 * chance) | (
             (share < 0.5 * best.share) & (now.outlook.saturation > 0.5)
         )
-        exhausted = share * top.gradient < _LAST_SCORE * now.outlook.standard_error
+        exhausted = share * top.gradient < _least_useful(lasso, now.outlook)
         finished = (step > 0) & (past_best | exhausted | (now.outlook.saturation > 0.9))
         return walk, top, best, step + 1, finished | (walk.end.status == Status.ZERO_SCALE)
 

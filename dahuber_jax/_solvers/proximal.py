@@ -14,7 +14,8 @@ from .._math.rows import dot, total, weigh
 from .descent import damped_curvatures, line_search, newton_direction
 from .equations import Equations
 
-_CYCLES = 8
+_CYCLES = 4
+_LONG_BURST = 512
 
 
 class Columns(NamedTuple):
@@ -23,7 +24,7 @@ class Columns(NamedTuple):
     fitted: Callable[[Array], Array]
     pull: Callable[[Array], Array]
 
-    gram: Callable[[Array], Array] | None  # Absent where that matrix would outgrow the data.
+    gram: Callable[[Array], Array] | None  # Without it there are no Newton steps.
 
     @staticmethod
     def of(rows: Array) -> "Columns":
@@ -33,6 +34,13 @@ class Columns(NamedTuple):
             lambda values: dot(rows, values),
             lambda weights: dot(rows * weights[None, :], rows.T),
         )
+
+
+class Descent(NamedTuple):
+    x: Array
+    u: Array
+    curvature: Array  # What the last step met, for the next to start from.
+    steps: Array
 
 
 class Penalty(NamedTuple):
@@ -51,10 +59,8 @@ class Penalty(NamedTuple):
 
 
 class _Momentum(NamedTuple):
-    x: Array
-    u: Array
+    point: Array  # The coefficients and then the residuals, which move together.
     ahead: Array
-    u_ahead: Array
     run: Array  # Steps since the last restart.
     curvature: Array
     error: Array
@@ -65,35 +71,43 @@ def _accelerate(
     columns: Columns,
     equations: Equations,
     penalty: Penalty,
-    start: _Momentum,
+    start: Descent,
     goal: Array,
     stop: Array,
-) -> _Momentum:
+) -> Descent:
     """Proximal gradient steps with restarts, sized by the curvature that each one meets."""
-    n, score = equations.n, equations.loss.unit_score
+    size, score = len(start.x), equations.loss.unit_score
 
     def step(s: _Momentum) -> _Momentum:
-        scores = score(s.u_ahead)
-        gradient = columns.pull(weigh(scores, equations.weights)) / n
-        x = penalty.prox(s.ahead + gradient / s.curvature, 1 / s.curvature)
-        move = x - s.ahead
-        change = columns.fitted(x - start.x)
-        u = start.u - change
+        x_ahead, u_ahead = s.ahead[:size], s.ahead[size:]
+        scores = score(u_ahead)
+        gradient = columns.pull(weigh(scores, equations.weights)) / equations.n
+        x = penalty.prox(x_ahead + gradient / s.curvature, 1 / s.curvature)
+        point = jnp.concatenate([x, start.u - columns.fitted(x - start.x)])
+        move = point - s.ahead
 
-        length = total(move * move)
-        bend = total((score(u) - scores) * (u - s.u_ahead), equations.weights) / n
-        met = jnp.clip(bend / jnp.where(length > 0, length, 1), 0, len(x))
-        accepted = met <= s.curvature
-        run = jnp.where(total(move * (x - s.x)) < 0, 0, s.run + 1)
-        push = run / (run + 3)
-        error = jnp.max(jnp.abs(move)) * s.curvature
-        advanced = _Momentum(
-            x, u, x + push * (x - s.x), u + push * (u - s.u), run, s.curvature, error, s.steps
+        # One product gives three sums, for the price of one.
+        bent = weigh(score(point[size:]) - scores, equations.weights) / equations.n
+        against = [jnp.pad(v, (0, len(bent))) for v in (move[:size], x - s.point[:size])]
+        length, turn, bend = dot(jnp.stack([*against, jnp.pad(bent, (size, 0))]), move)
+        met = jnp.clip(bend / jnp.where(length > 0, length, 1), 0, size)
+        run = jnp.where(turn < 0, 0, s.run + 1)
+        ahead = point + run / (run + 3) * (point - s.point)
+        advanced = s._replace(
+            point=point, ahead=ahead, run=run, error=jnp.sqrt(length) * s.curvature
         )
         curvature = jnp.maximum(jnp.maximum(1.2 * met, 0.9 * s.curvature), 1e-6)
-        return choose(accepted, advanced, s)._replace(curvature=curvature, steps=s.steps + 1)
+        return choose(met <= s.curvature, advanced, s)._replace(
+            curvature=curvature, steps=s.steps + 1
+        )
 
-    return lax.while_loop(lambda s: (s.error > goal) & (s.steps < stop), step, start)
+    point, zero = jnp.concatenate([start.x, start.u]), jnp.zeros_like(goal)
+    end = lax.while_loop(
+        lambda s: (s.error > goal) & (s.steps < stop),
+        step,
+        _Momentum(point, point, zero, start.curvature, zero + jnp.inf, start.steps),
+    )
+    return Descent(end.point[:size], end.point[size:], end.curvature, end.steps)
 
 
 def _newton(columns: Columns, equations: Equations, penalty: Penalty, x: Array, u: Array) -> Any:
@@ -127,68 +141,56 @@ def _polish(
     columns: Columns,
     equations: Equations,
     penalty: Penalty,
-    s: _Momentum,
+    start: Descent,
     target: Array,
     stop: Array,
-) -> _Momentum:
+) -> Descent:
     """Newton steps until the nonzero coefficients are right, or step number `stop`."""
 
-    def step(state: Any) -> Any:
-        x, u, _, steps = state
-        return *_newton(columns, equations, penalty, x, u), steps + 1
+    def step(state: tuple[Descent, Array]) -> tuple[Descent, Array]:
+        last = state[0]
+        x, u, error = _newton(columns, equations, penalty, last.x, last.u)
+        return Descent(x, u, last.curvature, last.steps + 1), error
 
-    x, u, _, steps = lax.while_loop(
-        lambda state: (state[2] > target) & (state[3] < stop),
-        step,
-        (s.x, s.u, jnp.full_like(target, jnp.inf), s.steps),
-    )
-    return s._replace(x=x, u=u, ahead=x, u_ahead=u, run=jnp.zeros_like(s.run), steps=steps)
+    def continues(state: tuple[Descent, Array]) -> Array:
+        return (state[1] > target) & (state[0].steps < stop)
+
+    return lax.while_loop(continues, step, (start, jnp.full_like(target, jnp.inf)))[0]
 
 
 def minimize(
     columns: Columns,
     equations: Equations,
     penalty: Penalty,
-    x: Array,
-    u: Array,
-    curvature: Array,
+    start: Descent,
     target: Array,
-    steps: Array,
     limit: Array,
-) -> tuple[Array, Array, Array]:
-    """Descend from x, with residuals u, toward an error of `target`, or step number `limit`.
-
-    Gives the coefficients, the curvature to start from next time, and the new count of steps.
-    """
-    # A Newton step costs about this many proximal steps, and ends what they only approach.
-    burst = 24 + len(x) // 4 if columns.gram else 64
+) -> Descent:
+    """Descend toward an error of `target`, or until step number `limit`."""
 
     def goal_at(u: Array) -> Array:
         return target * equations.scores(u)[1] / jnp.sqrt(equations.n)
 
-    def is_short(x: Array, u: Array) -> Array:
-        gradient = columns.pull(equations.scores(u)[0]) / equations.n
-        return jnp.max(penalty.violation(x, gradient)) > 0.95 * goal_at(u)
+    if columns.gram is None:
+        stop = jnp.minimum(start.steps + _LONG_BURST, limit)
+        return _accelerate(columns, equations, penalty, start, goal_at(start.u), stop)
+    # Newton steps cost dozens of proximal ones, and finish what those only approach.
+    burst = 64 + len(start.x)
+
+    def is_short(now: Descent) -> Array:
+        gradient = columns.pull(equations.scores(now.u)[0]) / equations.n
+        violation = jnp.max(penalty.violation(now.x, gradient))
+        return (violation > 0.95 * goal_at(now.u)) & (now.steps < limit)
 
     def cycle(state: Any) -> Any:
-        s, _, cycles = state
-        stop = jnp.minimum(s.steps + burst, limit)
-        s = s._replace(error=zero + jnp.inf)
-        s = _accelerate(columns, equations, penalty, s, goal_at(s.u) / 2, stop)
-        unfinished = is_short(s.x, s.u) & (s.steps < limit)
-        if columns.gram:
-            # Each Newton step can pass only one kink, so a fit that drags on gets more of them.
-            allowed = jnp.where(unfinished, 1 + (s.steps // (2 * burst)) ** 2, 0)
-            stop = jnp.minimum(s.steps + jnp.minimum(allowed, 2 * len(x)), limit)
-            s = choose(unfinished, _polish(columns, equations, penalty, s, target, stop), s)
-        return s, unfinished, cycles + 1
+        now, _, cycles = state
+        stop = jnp.minimum(now.steps + burst, limit)
+        now = _accelerate(columns, equations, penalty, now, goal_at(now.u), stop)
+        # Each Newton step can pass only one kink, so a fit that drags on gets more of them.
+        allowed = jnp.minimum(1 + (now.steps // burst) ** 2, 2 * len(now.x))
+        unfinished = is_short(now)
+        stop = jnp.minimum(now.steps + jnp.where(unfinished, allowed, 0), limit)
+        return _polish(columns, equations, penalty, now, target, stop), unfinished, cycles + 1
 
-    zero = jnp.zeros_like(curvature)
-    start = _Momentum(x, u, x, u, zero, curvature, zero + jnp.inf, steps)
-
-    end = lax.while_loop(
-        lambda state: state[1] & (state[2] < _CYCLES),
-        cycle,
-        (start, is_short(x, u), jnp.int32(0)),
-    )[0]
-    return end.x, end.curvature, jnp.maximum(end.steps, steps + 1)
+    first = (start, is_short(start), jnp.int32(0))
+    return lax.while_loop(lambda state: state[1] & (state[2] < _CYCLES), cycle, first)[0]
