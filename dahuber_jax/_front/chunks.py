@@ -38,12 +38,13 @@ class Packed:
 
     def unpack(self) -> Solution:
         structure, parts = self.layout
-        leaves, start = [], 0
+        leaves, start, batch = [], 0, self.rows.shape[:-1]
         for shape, is_integer in parts:
-            stop = start + math.prod(shape)
-            leaf = self.rows[..., start:stop].reshape(self.rows.shape[:-1] + shape)
+            size = math.prod(shape)
+            leaf = self.rows[..., slice(start, start + size) if shape else start]
+            leaf = leaf.reshape(batch + shape) if len(shape) > 1 else leaf
             leaves.append(leaf.astype(np.int32) if is_integer else leaf)
-            start = stop
+            start += size
         return structure.unflatten(leaves)
 
 
@@ -75,7 +76,7 @@ def chunk_size(step: Pass, problem: Problem, itemsize: int) -> int:
         return max(1, _ACCELERATOR_CHUNK_BYTES // (own + shared))
     # A large shared X is read once for each chunk, so there a chunk should be wide.
     budget = max(step.chunk_bytes, shared // 4 if step.chunk_bytes > 2**16 else 0)
-    return 1 << min(8, max(0, (budget // own).bit_length() - 1))
+    return max(1, min(256, budget // own))
 
 
 def chunk_solver(

@@ -19,7 +19,7 @@ from .traced import solve_traced
 T = TypeVar("T")
 
 
-def _is_on_accelerator(array: Any) -> bool:
+def is_off_host(array: Any) -> bool:
     """Whether the array lives anywhere but on one CPU device, whose memory NumPy can read."""
     devices = array.devices() if isinstance(array, jax.Array) else ()
     return len(devices) > 1 or any(device.platform != "cpu" for device in devices)
@@ -74,10 +74,9 @@ def fit(solver: Solver, settings: Settings, problem: Problem, build: Callable[[S
     check_batch_shapes(problem)
     given = [value for value in problem if value is not None]
     data = [value for value in (problem.y, problem.X) if value is not None]
-    if is_traced(*given) or any(map(_is_on_accelerator, given)):
+    if is_traced(*given) or any(map(is_off_host, given)):
         solution = _solve_in_jax(solver, settings, problem, jax_dtype(*data))
-        if not is_traced(solution.status):
-            warn_of(jnp.max(solution.status) and solution.status)
+        warn_of(solution.status)
         return build(solution)
 
     in_jax = [value for value in (*data, problem.weights) if isinstance(value, jax.Array)]
@@ -85,7 +84,7 @@ def fit(solver: Solver, settings: Settings, problem: Problem, build: Callable[[S
     if in_jax:
         dtype = np.promote_types(dtype, jax_dtype(*data))
     on_host = Problem(*(value if value is None else np.asarray(value) for value in problem))
-    solution = solve_on_host(solver, settings, on_host, dtype).unpack()
+    solution = solve_on_host(solver, settings, on_host, dtype)
     warn_of(solution.status)
     if not in_jax:
         return jax.tree.map(

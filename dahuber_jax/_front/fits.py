@@ -144,26 +144,41 @@ class RegressionFit(Fit):
         return _linear(X, self.center, self.coef[..., None], self.level[..., None, None])[..., 0]
 
 
-def _linear(X: Any, center: Any, coef: Any, level: Any) -> Any:
-    """level + (X − center) @ coef, in the precision that the inputs call for."""
-    if namespace(X, coef) is np:
-        return level + (X - center[..., None, :]) @ coef
-    dtype = jax_dtype(X, coef)
+def offsets(X: Any, center: Any) -> Any:
+    """X − center, in the precision that the two call for and with no digits lost on the way."""
+    if namespace(X, center) is np:
+        return X - center[..., None, :]
+    dtype = jax_dtype(X, center)
     if loses_digits(X, dtype):
         origin = narrowing_origin(X, -2, dtype)
         X = X - origin[..., None, :].astype(np.float64)
-        center = center - jnp.broadcast_to(origin, jnp.broadcast_shapes(origin.shape, center.shape))
-    X, center, coef, level = (jnp.asarray(value, dtype) for value in (X, center, coef, level))
-    with jax.numpy_rank_promotion("allow"):
-        return level + dot(X - center[..., None, :], coef)
+        center = jnp.subtract(*jnp.broadcast_arrays(center, origin))
+    return jnp.subtract(
+        *jnp.broadcast_arrays(jnp.asarray(X, dtype), jnp.asarray(center, dtype)[..., None, :])
+    )
+
+
+def _linear(X: Any, center: Any, coef: Any, level: Any) -> Any:
+    """level + (X − center) @ coef."""
+    if namespace(X, coef) is np:
+        if X.ndim == 2 and center.ndim > 1:
+            # One X for many fits: centre it once.
+            origin = np.nan_to_num(center.reshape(-1, center.shape[-1])[0])
+            return level + (origin - center)[..., None, :] @ coef + (X - origin) @ coef
+        return level + offsets(X, center) @ coef
+    rows = offsets(X, center)
+    return jnp.asarray(level, rows.dtype) + dot(rows, jnp.asarray(coef, rows.dtype))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LassoFit(RegressionFit):
-    """A linear fit with a `penalty`, given or chosen."""
+    """A linear fit with a `penalty`, given or chosen. The other fields repeat the call's."""
 
     penalty: Any
+    penalty_factor: Any = _unlisted()
+    ridge: Any = _unlisted()
+    standardize: bool = _static()
 
 
 @jax.tree_util.register_dataclass
@@ -177,6 +192,17 @@ class LassoPath(LassoFit):
     @property
     def penalties(self) -> Any:
         return self.penalty
+
+    def at(self, index: Any) -> LassoFit:
+        """The fit at one position of the grid, which may differ between replications."""
+        xp, axis = namespace(self.penalty, index), self.penalty.ndim - 1
+        index = xp.broadcast_to(index, self.penalty.shape[:-1])
+
+        def pick(leaf: Any) -> Any:
+            at = index.reshape(index.shape + (1,) * (leaf.ndim - axis))
+            return xp.take_along_axis(leaf, at, axis).squeeze(axis)[()]
+
+        return LassoFit(**vars(jax.tree.map(pick, self)))
 
     def _predict(self, X: Any) -> Any:
         center, coef = self.center[..., 0, :], self.coef.swapaxes(-1, -2)

@@ -16,7 +16,7 @@ import numpy as np
 from .._math import control
 from .._math.precision import on_concrete_data
 from .._math.rows import LARGE
-from .._solvers.problem import UNCERTIFIED, Problem, Settings
+from .._solvers.problem import UNCERTIFIED, Problem, Settings, Solution
 from .chunks import Packed, batch_shapes, batched_fields, bytes_per_replication, chunk_size, sweep
 from .solvers import Pass, Solver
 
@@ -53,7 +53,7 @@ def _in_threads(work: Callable[[Iterator[Any]], None], tasks: Iterable[Any], thr
             future.result()
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
@@ -66,7 +66,7 @@ def _staged(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.asarray(value, dtype)
     if value.dtype == dtype and value.flags.c_contiguous and value.ctypes.data % _ALIGNMENT == 0:
         return value
-    staged = _aligned_empty(value.shape, dtype)
+    staged = aligned_empty(value.shape, dtype)
     step = max(1, len(value) * LARGE // value.size)
 
     def copy(starts: Iterator[int]) -> None:
@@ -113,7 +113,7 @@ def _solve_blocks(
     blocks: dict[int, Packed] = {}
 
     def work(starts: Iterator[int]) -> None:
-        buffers = {k: _aligned_empty((capacity, *core), dtype) for k, core in cores.items()}
+        buffers = {k: aligned_empty((capacity, *core), dtype) for k, core in cores.items()}
         for start in starts:
             count = min(length, size - start)
             part = slice(start, start + count)
@@ -129,7 +129,9 @@ def _solve_blocks(
     )
 
 
-def solve_on_host(solver: Solver, settings: Settings, problem: Problem, dtype: np.dtype) -> Packed:
+def solve_on_host(
+    solver: Solver, settings: Settings, problem: Problem, dtype: np.dtype
+) -> Solution:
     """Solve a problem of NumPy arrays of any numeric type, in `dtype`."""
     shapes = batch_shapes(problem)
     batch = np.broadcast_shapes(*shapes.values()) if shapes else ()
@@ -148,9 +150,11 @@ def solve_on_host(solver: Solver, settings: Settings, problem: Problem, dtype: n
 
     with on_concrete_data():
         packed = solve(solver.first)
-        if solver.rescue:
-            status = packed.unpack().status.reshape(len(packed.rows), -1)
-            pending = np.flatnonzero((status == UNCERTIFIED).any(axis=1))
-            if len(pending):
-                packed.rows[pending] = solve(solver.rescue, pending).rows
-    return Packed(packed.rows.reshape(*batch, -1), packed.layout)
+        whole = Packed(packed.rows.reshape(*batch, -1), packed.layout)  # A view of the same rows.
+        solution = whole.unpack()
+        uncertified = solution.status == UNCERTIFIED
+        if solver.rescue is None or not uncertified.any():
+            return solution
+        pending = np.flatnonzero(uncertified.reshape(len(packed.rows), -1).any(axis=1))
+        packed.rows[pending] = solve(solver.rescue, pending).rows
+        return whole.unpack()

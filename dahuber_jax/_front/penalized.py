@@ -1,19 +1,21 @@
 """The public estimators with a penalty."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .._math.losses import Loss, huber
 from .._math.precision import is_traced
-from .._solvers.problem import Problem
+from .._solvers.problem import Problem, Settings, Solution
 from .arrays import aligned, column_names, is_pandas, namespace
 from .data import observation_count, regression_problem
 from .dispatch import fit
 from .fits import LassoFit, LassoPath
 from .options import linear_settings, numeric_options
-from .solvers import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION
+from .solvers import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION, Solver
+
+F = TypeVar("F", bound=LassoFit)
 
 DEFAULT_GRID_SIZE = 50
 
@@ -43,6 +45,32 @@ def _is_unpenalized(problem: Problem) -> bool:
     if n <= d + 1 or problem.penalty_factor is not None or is_traced(*terms):
         return False
     return not any(np.any(np.asarray(term)) for term in terms)
+
+
+def _fit(kind: type[F], solver: Solver, settings: Settings, problem: Problem, X: Any) -> F:
+    def build(solution: Solution) -> F:
+        penalty: Any = solution.penalty
+        xp = namespace(penalty)
+
+        def for_each_fit(option: Any, *core: int) -> Any:
+            if option is None:
+                return None
+            option = xp.asarray(option, penalty.dtype)
+            option = xp.expand_dims(option, -1 - len(core)) if kind is LassoPath else option
+            return xp.broadcast_to(option, penalty.shape + core)
+
+        return kind.of(
+            solution,
+            settings,
+            problem.tau is not None,
+            column_names(X),
+            penalty=penalty,
+            penalty_factor=for_each_fit(problem.penalty_factor, problem.X.shape[-1]),
+            ridge=for_each_fit(problem.ridge),
+            standardize=settings.standardize,
+        )
+
+    return fit(solver, settings, problem, build)
 
 
 def huber_lasso(
@@ -92,8 +120,7 @@ def huber_lasso(
     solver = (
         AUTOMATIC_LASSO if penalty is None else REGRESSION if _is_unpenalized(problem) else LASSO
     )
-    details = (settings, tau is not None, column_names(X))
-    return fit(solver, settings, problem, lambda s: LassoFit.of(s, *details, penalty=s.penalty))
+    return _fit(LassoFit, solver, settings, problem, X)
 
 
 def huber_lasso_path(
@@ -145,7 +172,4 @@ def huber_lasso_path(
     elif not isinstance(n_penalties, int | np.integer) or n_penalties < 1:
         raise ValueError(f"`n_penalties` must be a whole number, 1 or more, not {n_penalties!r}.")
     settings = dataclasses.replace(settings, grid_size=int(n_penalties))
-    details = (settings, tau is not None, column_names(X))
-    return fit(
-        LASSO_PATH, settings, problem, lambda s: LassoPath.of(s, *details, penalty=s.penalty)
-    )
+    return _fit(LassoPath, LASSO_PATH, settings, problem, X)

@@ -1,13 +1,17 @@
 """The one warning that a call on concrete data gives when a fit did not simply converge."""
 
+import contextlib
+import contextvars
 import os
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from .._math.precision import is_traced
 from .._solvers.problem import Status
 
 _EXPLANATIONS = {
@@ -35,10 +39,26 @@ class FitWarning(UserWarning):
     """Some fits ended with a status other than `CONVERGED`."""
 
 
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A scope for fits that are only steps of a larger one, which gives the warning."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def warn_of(status: Any) -> None:
+    if _is_quiet.get() or is_traced(status):
+        return
     status = np.asarray(status)
     if not status.any():
         return
+
     lines = [
         f"{np.count_nonzero(status == code)} of {status.size} fits ended as {code.name}: {text}"
         for code, text in _EXPLANATIONS.items()

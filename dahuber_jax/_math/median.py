@@ -13,6 +13,7 @@ from .control import choose
 from .rows import count, smallest_positive, total
 
 _INTERPOLATED_PASSES = 8
+_ROUGH_PASSES = 2
 
 
 class _Range(NamedTuple):
@@ -32,11 +33,10 @@ def _float_midpoint(low: Array, high: Array) -> Array:
     return jnp.where(low >= 0, size, jnp.where(high <= 0, -size, 0))
 
 
-def middle_values(x: Array, weights: Array | None, guess: Array, spread: Array) -> Array:
-    """The first and last data values in the middle unit of weight.
-
-    `guess` and `spread` affect the speed alone. A guess between the two costs one pass.
-    """
+def _middle_values(
+    x: Array, weights: Array | None, guess: Array, spread: Array, rough: Array | bool
+) -> Array:
+    """The first and last data values in the middle unit of weight."""
     n = count(x, weights)
     lightest = 1 if weights is None else smallest_positive(weights)
     if weights is not None:
@@ -76,18 +76,32 @@ def middle_values(x: Array, weights: Array | None, guess: Array, spread: Array) 
 
     def is_open(state: tuple[_Range, Array]) -> Array:
         ranges, passes = state
-        return jnp.any(ranges.low < ranges.high) & (passes < 32 * x.dtype.itemsize + 32)
+        return jnp.any(ranges.low < ranges.high) & (passes < limit)
 
-    ones = jnp.ones(2, x.dtype)
+    limit, ones = jnp.where(rough, _ROUGH_PASSES, 32 * x.dtype.itemsize + 32), jnp.ones(2, x.dtype)
     everything = _Range(-jnp.inf * ones, jnp.inf * ones, 0 * ones, n * ones)
-    return lax.while_loop(is_open, narrow, (everything, jnp.int32(0)))[0].low
+    ranges, passes = lax.while_loop(is_open, narrow, (everything, jnp.int32(0)))
+    if rough is False:
+        return ranges.low
+    return jnp.where(ranges.low < ranges.high, next_pivot(ranges, passes), ranges.low)
 
 
 def median(
-    x: Array, weights: Array | None, guess: Array, spread: Array, differentiable: bool = False
+    x: Array,
+    weights: Array | None,
+    guess: Array,
+    spread: Array,
+    differentiable: bool = False,
+    rough: Array | bool = False,
 ) -> Array:
-    """The weighted median. With `differentiable`, it carries the tangents of x and the weights."""
-    ends = middle_values(*lax.stop_gradient((x, weights, guess, spread)))
+    """The weighted median.
+
+    Args:
+        guess, spread: affect the speed alone. A guess next to the median costs one pass.
+        differentiable: whether the result carries the tangents of x and the weights.
+        rough: whether an estimate from a couple of passes will do.
+    """
+    ends = _middle_values(*lax.stop_gradient((x, weights, guess, spread)), rough)
     if differentiable:
         observed = x if weights is None else jnp.where(weights > 0, x, jnp.inf)
         ends = x[jnp.argmin(jnp.abs(observed - ends[:, None]), axis=1)]

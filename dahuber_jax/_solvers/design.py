@@ -8,7 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._math import control
-from .._math.rows import LARGE, column_sums, count, dot, map_rows, reduce_rows, total, typical_row, weigh
+from .._math.rows import (
+    LARGE,
+    column_sums,
+    count,
+    dot,
+    map_rows,
+    reduce_rows,
+    total,
+    typical_row,
+    weigh,
+)
 
 _NARROW = 12  # Up to this many columns, products are twice as fast on a transposed copy.
 

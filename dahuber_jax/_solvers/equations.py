@@ -7,6 +7,7 @@ With r the residuals and A the design, a fit solves
 
 import dataclasses
 import statistics
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -58,16 +59,17 @@ class Equations:
     def curvatures(self, u: Array) -> Array:
         return weigh(self.loss.unit_curvature(u), self.weights)
 
-    def implied_tau(
-        self, r: Array, tau: Array, middle: Array, differentiable: bool = False
-    ) -> tuple[Array, Array]:
-        """The right side of the τ equation; and the median of r, for which `middle` is a guess."""
+    def implied_tau(self, r: Array, tau: Array, middle: Array, **how: Any) -> tuple[Array, Array]:
+        """The right side of the τ equation; and the median of r, for which `middle` is a guess.
+
+        `how` is passed on to `median`.
+        """
         if self.fixed_tau is not None:
             return self.fixed_tau, middle
         if not self.by_mad:
             return tau * jnp.sqrt(censored_sum(r * (1 / tau), self.weights) / self.z), middle
-        middle = median(r, self.weights, middle, 1.5 * tau, differentiable)
-        mad = median(jnp.abs(r - middle), self.weights, tau / MAD_TO_TAU, tau, differentiable)
+        middle = median(r, self.weights, middle, 1.5 * tau, **how)
+        mad = median(jnp.abs(r - middle), self.weights, tau / MAD_TO_TAU, tau, **how)
         return MAD_TO_TAU * mad, middle
 
     def tau_error(self, implied: Array, tau: Array) -> Array:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.losses import huber
+from .._math.control import choose, when
+from .._math.losses import FAR, Loss, huber
 from .._math.rows import count, dot, norm, reduce_rows, total, typical_row, weigh
 from .._math.tau import newton_step
 from .._math.whitening import cholesky_basis
@@ -20,16 +21,21 @@ from .problem import UNCERTIFIED, Problem, Settings, Solution, Stage, Status, wi
 _MEAN_PASSES = 12
 _REGRESSION_STEPS = 60
 _PATIENCE = 5
+_ROUGH_STEPS = 4
+
+
+def _is_in_range(problem: Problem) -> Array:
+    valid = problem.has_valid_options()
+    if problem.weights is None:
+        return valid
+    return valid & (jnp.min(problem.weights) >= 0) & (problem.n >= 2)
 
 
 def _status(problem: Problem, error: Array, magnitude: Array, origin: Array, rms: Array) -> Array:
     """CONVERGED if the error is small, and was measured on residuals well above rounding."""
     eps = jnp.finfo(rms.dtype).eps
     resolved = (eps * magnitude <= problem.tolerance * rms) & (8 * eps * jnp.abs(origin) < rms)
-    valid = problem.has_valid_options()
-    if problem.weights is not None:
-        valid &= (jnp.min(problem.weights) >= 0) & (problem.n >= 2)
-    certified = (error <= problem.tolerance) & resolved & valid
+    certified = (error <= problem.tolerance) & resolved & _is_in_range(problem)
     return jnp.where(certified, jnp.int32(Status.CONVERGED), jnp.int32(UNCERTIFIED))
 
 
@@ -94,7 +100,29 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
     )
     status = _status(problem, error, jnp.abs(mean), origin, rms)
     reported = tau if problem.tau is None else problem.tau
-    return Stage((origin + mean)[None], reported, tau, z, one, status, passes)
+    stage = Stage((origin + mean)[None], reported, tau, z, one, status, passes)
+    if problem.tau is not None:
+        return stage
+    return when(status == UNCERTIFIED, lambda: _if_tied(stage, x, origin, problem, loss), stage)
+
+
+def _if_tied(stage: Stage, x: Array, value: Array, problem: Problem, loss: Loss) -> Stage:
+    """The zero-scale mean, if so much of x equals `value` that no positive τ exists; else `stage`.
+
+    As τ → 0 the ties share one r/τ, whose score must balance the others within what z leaves.
+    """
+
+    def sides(x: Array, weights: Array | None) -> list[Array]:
+        signs = jnp.where(jnp.isfinite(x), jnp.sign(x - value), jnp.nan)
+        return [total(signs, weights), total(jnp.abs(signs), weights)]
+
+    lean, others = reduce_rows(sides, x, problem.weights)
+    ties = problem.n - others
+    allowed, far = loss.unit_score(jnp.stack([jnp.sqrt((stage.z - others) / ties), FAR + 0 * ties]))
+    collapsed = (ties * allowed >= jnp.abs(lean) * far) & _is_in_range(problem)
+    zero, status = jnp.zeros_like(value), jnp.int32(Status.ZERO_SCALE)
+    tied = stage._replace(theta=value[None], tau=zero, working_tau=zero, status=status)
+    return choose(collapsed, tied, stage)
 
 
 class Factored(NamedTuple):
@@ -148,7 +176,10 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
         r = y - design.fitted(state.theta)
         tau, middle, tau_error = state.tau, state.middle, zero
         if equations.by_mad:
-            tau, middle = equations.implied_tau(r, tau, middle)
+            # An exact median is wasted while the residuals still move a lot.
+            rough = (state.steps < _ROUGH_STEPS) & (state.steps + 2 < limit)
+            tau, middle = equations.implied_tau(r, tau, middle, rough=rough)
+            tau_error = jnp.where(rough, jnp.minimum(state.best, 1) / 2, zero)
         elif problem.tau is None:
             proposal, exists = newton_step(r, tau, equations.z, weights)
             tau = jnp.where(exists, proposal, 1.5 * tau)
