@@ -48,6 +48,14 @@ def skewed_noise(rng, shape):
     return rng.lognormal(0, 1.5, shape) - np.exp(1.5**2 / 2)
 
 
+NOISES = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "t(3)": lambda rng, shape: rng.standard_t(3, shape),
+    "lognormal": skewed_noise,
+    "Pareto(2)": lambda rng, shape: rng.pareto(2, shape) - 1,
+}
+
+
 def regressions(count, n, d, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.standard_normal((count, n, d))

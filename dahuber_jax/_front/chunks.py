@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._math import control
-from .._solvers.problem import CORE_NDIM, Problem, Settings, Solution
+from .._solvers.problem import CORE_NDIM, UNCERTIFIED, Problem, Settings, Solution
 from .solvers import Pass
 
 _ACCELERATOR_CHUNK_BYTES = 2**30
@@ -33,8 +33,13 @@ class Packed:
     def of(solution: Solution, dtype: Any) -> "Packed":
         leaves, structure = jax.tree.flatten(solution)
         parts = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jnp.integer)) for leaf in leaves)
-        row = jnp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves])
+        gave_up = jnp.any(solution.status == UNCERTIFIED)
+        row = jnp.concatenate([leaf.astype(dtype).ravel() for leaf in (*leaves, gave_up)])
         return Packed(row, (structure, parts))
+
+    def uncertified(self) -> Any:
+        """For each row, whether a quick solver gave up on any part of it."""
+        return self.rows[..., -1] > 0
 
     def unpack(self) -> Solution:
         structure, parts = self.layout

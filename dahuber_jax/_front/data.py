@@ -45,7 +45,7 @@ def _with_weights(problem: Problem, weights: Any, masked: list[Any], nan_policy:
     check_choice("nan_policy", nan_policy, ("propagate", "omit", "raise"))
     dropped = [mask for mask in masked if mask is not None]
     if nan_policy != "propagate":
-        missing = [problem.y != problem.y]
+        missing = [] if problem.y is None else [problem.y != problem.y]
         if problem.X is not None:
             missing.append((problem.X != problem.X).any(axis=-1))
         if weights is not None:
@@ -118,30 +118,43 @@ def _per_row(values: Any, name: str, n: int) -> Any:
     return values
 
 
+def _matrix_problem(X: Any, weights: Any, labels: Any) -> tuple[Problem, Any]:
+    """X and its weights; and which of its rows are masked."""
+    weights = _weights(aligned(weights, "weights", labels, "that of the data"))
+    design, mask = as_array(X, "X"), mask_of(X)
+    if design.ndim == 1:
+        design = design[:, None]
+    elif mask is not None:
+        mask = mask.any(axis=-1)
+    if design.ndim == 0 or 0 in design.shape:
+        raise ValueError(f"`X` must have rows and columns, but its shape is {design.shape}.")
+    if weights is not None:
+        n = design.shape[-2]
+        weights = namespace(weights).full(n, weights) if weights.ndim == 0 else weights
+        weights = _per_row(weights, "weights", n)
+    return Problem(None, design, weights), mask
+
+
+def rows_problem(X: Any, weights: Any, nan_policy: str) -> Problem:
+    """A matrix of observations with no response."""
+    problem, mask = _matrix_problem(X, weights, X.index if is_pandas(X) else None)
+    check_batch_shapes(problem)
+    return _with_weights(problem, problem.weights, [mask], nan_policy)
+
+
 def regression_problem(
     X: Any, y: Any, weights: Any = None, nan_policy: str = "propagate"
 ) -> Problem:
     labels = X.index if is_pandas(X) else y.index if is_pandas(y) else None
     y = aligned(y, "y", labels, "that of `X`")
-    weights = _weights(aligned(weights, "weights", labels, "that of the data"))
-    design, X_mask, y_mask = as_array(X, "X"), mask_of(X), mask_of(y)
-    if design.ndim == 1:
-        design = design[:, None]
-    elif X_mask is not None:
-        X_mask = X_mask.any(axis=-1)
-    if design.ndim == 0 or 0 in design.shape:
-        raise ValueError(f"`X` must have rows and columns, but its shape is {design.shape}.")
-    n = design.shape[-2]
-    response = _per_row(as_array(y, "y"), "y", n)
-    if 0 in response.shape:
-        raise ValueError(f"`y` holds no observations: its shape is {response.shape}.")
-    if weights is not None:
-        weights = namespace(weights).full(n, weights) if weights.ndim == 0 else weights
-        weights = _per_row(weights, "weights", n)
+    problem, X_mask = _matrix_problem(X, weights, labels)
+    n, y_mask = problem.X.shape[-2], mask_of(y)
+    problem = problem._replace(y=_per_row(as_array(y, "y"), "y", n))
+    if 0 in problem.y.shape:
+        raise ValueError(f"`y` holds no observations: its shape is {problem.y.shape}.")
+    check_batch_shapes(problem)
     masks = [X_mask, None if y_mask is None else _per_row(y_mask, "y", n)]
-    problem = Problem(response, design)
-    check_batch_shapes(problem._replace(weights=weights))
-    return _with_weights(problem, weights, masks, nan_policy)
+    return _with_weights(problem, problem.weights, masks, nan_policy)
 
 
 def check_batch_shapes(problem: Problem) -> None:

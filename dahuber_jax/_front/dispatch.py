@@ -8,21 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._math.precision import host_dtype, is_traced, jax_dtype
+from .._math.precision import host_dtype, jax_dtype
 from .._solvers.problem import Problem, Settings, Solution
 from .data import check_batch_shapes
-from .host import solve_on_host
+from .host import is_off_host, solve_on_host
 from .reporting import warn_of
 from .solvers import TRUNCATION, Solver
 from .traced import solve_traced
 
 T = TypeVar("T")
-
-
-def is_off_host(array: Any) -> bool:
-    """Whether the array lives anywhere but on one CPU device, whose memory NumPy can read."""
-    devices = array.devices() if isinstance(array, jax.Array) else ()
-    return len(devices) > 1 or any(device.platform != "cpu" for device in devices)
 
 
 def loses_digits(array: Any, dtype: np.dtype) -> bool:
@@ -47,7 +41,7 @@ def _solve_in_jax(solver: Solver, settings: Settings, problem: Problem, dtype: A
             y_origin = narrowing_origin(problem.y, -1, dtype)
             problem = problem._replace(y=problem.y - y_origin[..., None].astype(np.float64))
     problem = jax.tree.map(lambda value: jnp.asarray(value, dtype), problem)
-    solution = solve_traced(solver, settings, problem).unpack()
+    solution = solve_traced(solver, settings, problem)
     return _moved_back(solution, X_origin, y_origin, is_path=settings.grid_size > 0)
 
 
@@ -74,7 +68,7 @@ def fit(solver: Solver, settings: Settings, problem: Problem, build: Callable[[S
     check_batch_shapes(problem)
     given = [value for value in problem if value is not None]
     data = [value for value in (problem.y, problem.X) if value is not None]
-    if is_traced(*given) or any(map(is_off_host, given)):
+    if any(map(is_off_host, given)):
         solution = _solve_in_jax(solver, settings, problem, jax_dtype(*data))
         warn_of(solution.status)
         return build(solution)
@@ -83,8 +77,7 @@ def fit(solver: Solver, settings: Settings, problem: Problem, build: Callable[[S
     dtype = host_dtype(*data)
     if in_jax:
         dtype = np.promote_types(dtype, jax_dtype(*data))
-    on_host = Problem(*(value if value is None else np.asarray(value) for value in problem))
-    solution = solve_on_host(solver, settings, on_host, dtype)
+    solution = solve_on_host(solver, settings, problem, dtype).unpack()
     warn_of(solution.status)
     if not in_jax:
         return jax.tree.map(

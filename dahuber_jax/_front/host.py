@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from .._math import control
-from .._math.precision import on_concrete_data
+from .._math.precision import is_traced, on_concrete_data
 from .._math.rows import LARGE
-from .._solvers.problem import UNCERTIFIED, Problem, Settings, Solution
+from .._solvers.problem import Problem, Settings
 from .chunks import Packed, batch_shapes, batched_fields, bytes_per_replication, chunk_size, sweep
 from .solvers import Pass, Solver
 
@@ -24,8 +24,17 @@ _BLOCK_BYTES = 2**21
 _ALIGNMENT = 64  # JAX reads a CPU array in place only at this alignment.
 
 # JAX 0.10 still has its older code generator, which compiles in 60% of the time.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-_sweep = jax.jit(sweep, static_argnums=(0, 1), compiler_options=_OPTIONS)
+COMPILER_OPTIONS = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+)
+_sweep = jax.jit(sweep, static_argnums=(0, 1), compiler_options=COMPILER_OPTIONS)
+
+
+def is_off_host(array: Any) -> bool:
+    """Whether the array is traced, or lives anywhere but in one CPU device's memory."""
+    if not isinstance(array, jax.Array):
+        return False
+    return is_traced(array) or [device.platform for device in array.devices()] != ["cpu"]
 
 
 def core_count() -> int:
@@ -129,10 +138,9 @@ def _solve_blocks(
     )
 
 
-def solve_on_host(
-    solver: Solver, settings: Settings, problem: Problem, dtype: np.dtype
-) -> Solution:
-    """Solve a problem of NumPy arrays of any numeric type, in `dtype`."""
+def solve_on_host(solver: Solver, settings: Settings, problem: Problem, dtype: np.dtype) -> Packed:
+    """Solve a problem of concrete arrays of any numeric type, in `dtype`."""
+    problem = Problem(*(value if value is None else np.asarray(value) for value in problem))
     shapes = batch_shapes(problem)
     batch = np.broadcast_shapes(*shapes.values()) if shapes else ()
     shared = {
@@ -150,11 +158,7 @@ def solve_on_host(
 
     with on_concrete_data():
         packed = solve(solver.first)
-        whole = Packed(packed.rows.reshape(*batch, -1), packed.layout)  # A view of the same rows.
-        solution = whole.unpack()
-        uncertified = solution.status == UNCERTIFIED
-        if solver.rescue is None or not uncertified.any():
-            return solution
-        pending = np.flatnonzero(uncertified.reshape(len(packed.rows), -1).any(axis=1))
-        packed.rows[pending] = solve(solver.rescue, pending).rows
-        return whole.unpack()
+        if solver.rescue and (uncertified := packed.uncertified()).any():
+            pending = np.flatnonzero(uncertified)
+            packed.rows[pending] = solve(solver.rescue, pending).rows
+    return Packed(packed.rows.reshape(*batch, -1), packed.layout)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._math import control
-from .._solvers.problem import CORE_NDIM, UNCERTIFIED, Problem, Settings
+from .._solvers.problem import CORE_NDIM, Problem, Settings, Solution
 from .chunks import Packed, batch_shapes, batched_fields, chunk_size, chunk_solver, sweep
+from .host import is_off_host, solve_on_host
 from .solvers import Solver
 
 _ACCELERATOR_RESCUES = 4096
@@ -20,7 +21,7 @@ def _rescue(solver: Solver, settings: Settings, problem: Problem, packed: Packed
     """Solve again, safely, the replications that the first pass left uncertified."""
     assert solver.rescue is not None
     rescue, fields = solver.rescue, batched_fields(problem)
-    pending = packed.unpack().status == UNCERTIFIED
+    pending = packed.uncertified()
 
     def in_groups() -> Array:
         solve = chunk_solver(rescue, settings, problem)
@@ -76,6 +77,7 @@ def _over_batch_axes(solve_flat: Any, problem: Problem) -> Packed:
     return Packed(packed.rows.reshape(*batch, packed.rows.shape[-1]), packed.layout)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _solve_flat(solver: Solver, settings: Settings, problem: Problem) -> Packed:
     """The values alone. A caller's `vmap` joins the batch, so that it runs in chunks too."""
 
@@ -114,7 +116,30 @@ def _tangent_chunk(solver: Solver, problem: Problem, size: int) -> int:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _differentiable(solver: Solver, settings: Settings, problem: Problem) -> Packed:
-    return _solve_flat(solver, settings, lax.stop_gradient(problem))
+    if any(map(is_off_host, problem)):
+        return _solve_flat(solver, settings, problem)
+    # Outside `jit`, derivatives start from concrete values, which the host solves sooner.
+    return jax.tree.map(jnp.asarray, solve_on_host(solver, settings, problem, problem.y.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _tangents(
+    solver: Solver, settings: Settings, problem: Problem, packed: Packed, dots: dict[str, Array]
+) -> Array:
+    fields = batched_fields(problem)
+
+    def tangent(part: Any) -> Array:
+        own, own_dots, row = part
+        solution = Packed(row, packed.layout).unpack()
+        moved = solver.tangent(problem._replace(**own), settings, solution, dots | own_dots)
+        return Packed.of(moved, row.dtype).rows
+
+    parts = (fields, {name: dots[name] for name in fields if name in dots}, packed.rows)
+    if not fields:
+        return tangent(parts)
+    # Recomputing each chunk in the backward pass is faster than storing the whole batch's.
+    chunk = _tangent_chunk(solver, problem, len(packed.rows))
+    return lax.map(jax.checkpoint(tangent), parts, batch_size=chunk if chunk > 1 else None)
 
 
 def _differentiable_jvp(solver: Solver, settings: Settings, primals: Any, tangents: Any) -> Any:
@@ -125,29 +150,17 @@ def _differentiable_jvp(solver: Solver, settings: Settings, primals: Any, tangen
         for name, value in problem_dot._replace(tol=None, max_iter=None)._asdict().items()
         if value is not None and not isinstance(value, jax.custom_derivatives.SymbolicZero)
     }
-    fields = batched_fields(problem)
-
-    def tangent(part: Any) -> Array:
-        own, own_dots, row = part
-        solution = Packed(row, packed.layout).unpack()
-        moved = solver.tangent(problem._replace(**own), settings, solution, dots | own_dots)
-        return Packed.of(moved, row.dtype).rows
-
-    parts = (fields, {name: dots[name] for name in fields if name in dots}, packed.rows)
-    if not dots:
-        rows_dot = jnp.zeros_like(packed.rows)
-    elif not fields:
-        rows_dot = tangent(parts)
-    else:
-        # Recomputing each chunk in the backward pass is faster than storing the whole batch's.
-        chunk = _tangent_chunk(solver, problem, len(packed.rows))
-        rows_dot = lax.map(jax.checkpoint(tangent), parts, batch_size=chunk if chunk > 1 else None)
-    return packed, Packed(rows_dot, packed.layout)
+    rows = (
+        _tangents(solver, settings, problem, packed, dots) if dots else jnp.zeros_like(packed.rows)
+    )
+    return packed, Packed(rows, packed.layout)
 
 
 _differentiable.defjvp(_differentiable_jvp, symbolic_zeros=True)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def solve_traced(solver: Solver, settings: Settings, problem: Problem) -> Packed:
-    return _over_batch_axes(functools.partial(_differentiable, solver, settings), problem)
+_unpack = jax.jit(Packed.unpack)
+
+
+def solve_traced(solver: Solver, settings: Settings, problem: Problem) -> Solution:
+    return _unpack(_over_batch_axes(functools.partial(_differentiable, solver, settings), problem))

@@ -12,7 +12,6 @@ from .calibration import Calibrated, Progress
 from .lasso import Lasso
 from .problem import Solution, Status
 
-
 _AUTOMATIC_RATIO = 0.75
 _AUTOMATIC_STEPS = 80
 

@@ -1,0 +1,101 @@
+"""Every route to a batch gives the fits that single calls give."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dahuber_jax as dh
+from benchmarks import certificate
+from dahuber_jax._math import control, rows
+
+from .helpers import ESTIMATORS, assert_close, assert_same_fit, data, design_of, silence, values
+
+
+def hard_batch():
+    X, y = data(batch=(300,))
+    y[7, 0], y[150], y[299, 1] = 1e12, 2.0, np.nan
+    return np.float32(X), np.float32(y)
+
+
+def assert_same_batch(fit, expected):
+    assert np.array_equal(fit.status, expected.status)
+    np.testing.assert_allclose(values(fit), values(expected), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["mean", "two_step", "lasso"])
+def test_under_jit_and_vmap(name):
+    X, y = hard_batch()
+    with silence():
+        assert_same_batch(jax.jit(jax.vmap(ESTIMATORS[name]))(X, y), ESTIMATORS[name](X, y))
+
+
+def test_leading_axes_broadcast():
+    X, y = data(batch=(3, 1))[0], data(1, batch=(4,))[1]
+    expected = [[values(dh.huber_regression(A[0], b)) for b in y] for A in X]
+    fit = dh.huber_regression(X, y)
+    assert_close(values(fit), expected)
+    assert_close(fit.predict(X)[2, 1], dh.huber_regression(X[2, 0], y[1]).predict(X[2, 0]))
+    assert_close(values(dh.huber_regression(X[0, 0], y)), expected[0])
+    nested = jax.vmap(jax.vmap(dh.huber_regression, (None, 0)), (0, None))
+    assert_close(values(jax.jit(nested)(X[:, 0], y)), expected, 1e-3)
+
+
+def test_options_broadcast_and_fail_alone_when_traced():
+    y = data()[1]
+    expected = [dh.huber_mean(y, z=z).mean for z in (2.0, 9.0)]
+    assert_close(dh.huber_mean(y, z=[2, 9]).mean, expected)
+    fit = jax.vmap(lambda z: dh.huber_mean(y, z=z))(jnp.array([2.0, 9.0, -1.0, 100.0]))
+    assert_close(fit.mean[:2], expected, 1e-4)
+    assert np.isnan(fit.mean[2:]).all()
+    assert (fit.status[2:] == dh.Status.NONFINITE).all()
+
+
+@pytest.mark.parametrize("name", ["mean", "one_step", "lasso"])
+@pytest.mark.parametrize("wild", [False, True])
+def test_large_data_is_streamed(name, wild):
+    n, d = (rows.LARGE + 77, 1) if name == "mean" else (rows.LARGE // 60 + 77, 70)
+    X, y = data(n=n, d=d)
+    if wild:
+        X[:, 0] += 1e9
+        y[[0, -1]] = 1e15
+    fit = ESTIMATORS[name](X, y)
+    assert fit.status == dh.Status.CONVERGED
+    assert certificate.certified(fit, design_of(fit, X), y).all()
+
+
+@pytest.fixture
+def accelerator_layout(monkeypatch):
+    def switch():
+        monkeypatch.setattr(control, "on_cpu", lambda: False)
+        jax.clear_caches()
+
+    yield switch
+    jax.clear_caches()
+
+
+def test_the_accelerator_layout_gives_the_same_fits(accelerator_layout):
+    X, y = hard_batch()
+    X, y = X[5:9], y[5:9]
+    estimators = [ESTIMATORS[name] for name in ("mean", "one_step", "lasso")]
+    expected = [estimator(X, y) for estimator in estimators]
+    accelerator_layout()
+    for estimator, fit in zip(estimators, expected, strict=True):
+        assert_same_batch(jax.jit(estimator)(X, y), fit)
+    assert_same_fit(estimators[0](X, y), expected[0], 1e-3)
+
+    def everything(X, y):
+        fits = [ESTIMATORS["two_step"](X, y), dh.huber_lasso_cv(X, y).fit]
+        interval = dh.inference(fits[0], X, y).upper
+        return (
+            sum(fit.predict(X).sum() for fit in fits) + interval.sum() + dh.huber_cov(X).cov.sum()
+        )
+
+    traced = jax.jit(jax.value_and_grad(everything, (0, 1))).trace(X, y)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+    assert "callback" not in text

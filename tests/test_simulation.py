@@ -1,0 +1,172 @@
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.integrate
+import scipy.stats
+
+import dahuber_jax as dh
+
+from .helpers import ROOT, assert_close, compilations, run_python
+
+
+def replicate(key, df=3.0):
+    x = dh.distributions.student_t(key, (20,), df)
+    return {"fit": dh.huber_mean(x), "first": x[0], "key": key}
+
+
+def test_replication_i_depends_on_the_key_and_i_alone():
+    key = jax.random.key(1)
+    whole = dh.simulate(replicate, key, 7001)
+    expected = replicate(jax.random.fold_in(key, 7000))
+    assert_close(whole["fit"].mean[-1], expected["fit"].mean)
+    assert whole["key"][-1] == expected["key"]
+    tail = dh.simulate(replicate, key, 3000, start=4001)
+    assert np.array_equal(tail["fit"].mean, whole["fit"].mean[4001:])
+    small = dh.simulate(replicate, key, 50, chunk_size=7)
+    assert_close(small["fit"].mean, whole["fit"].mean[:50], 1e-4)
+
+    first = next(dh.simulate_chunks(replicate, key, 7001))
+    rest = dh.simulate_chunks(replicate, key, 7001 - first.stop, start=first.stop)
+    pieces = [chunk.results["first"] for chunk in (first, *rest)]
+    assert len(pieces) > 1
+    assert np.array_equal(np.concatenate(pieces), whole["first"])
+
+
+def draw(key, point):
+    return point["shift"] + dh.distributions.student_t(key, (), point["df"])
+
+
+def test_a_grid_compiles_once_and_shows_progress(capsys):
+    key = jax.random.key(0)
+    results = dh.simulate(
+        draw, key, 10, grid={"df": [3.0, 3.0], "shift": [0.0, 5.0]}, progress="sweep"
+    )
+    assert_close(results[1] - results[0], 5)
+    assert "sweep" in capsys.readouterr().err
+    with compilations() as seen:
+        assert dh.simulate(
+            draw, key, 99, grid={"df": [2.0, 4.0, 9.0], "shift": np.zeros(3)}
+        ).shape == (3, 99)
+    assert not seen
+
+
+def test_under_grad(x64):
+    def risk(df):
+        return dh.simulate(
+            lambda key: replicate(key, df)["fit"].mean ** 2, jax.random.key(0), 30, chunk_size=8
+        ).mean()
+
+    assert_close(jax.grad(risk)(3.0), (risk(3 + 1e-4) - risk(3 - 1e-4)) / 2e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"n_reps": 0}, "n_reps"),
+        ({"start": -1}, "start"),
+        ({"key": 0}, "key"),
+        ({"grid": ([1], [1, 2])}, "grid"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    with pytest.raises(ValueError, match=message):
+        dh.simulate(**{"replicate": replicate, "key": jax.random.key(0), "n_reps": 5} | changes)
+
+
+def skewed_t_cdf(df, skew, power):
+    x = np.sinh(np.linspace(-12, 12, 200_001))
+    density = (1 + np.abs(x / (1 + skew * np.sign(x))) ** power / df) ** (-(df + 1) / power)
+    mass = scipy.integrate.cumulative_trapezoid(density, x, initial=0)
+    mean = scipy.integrate.trapezoid(x * density, x) / mass[-1]
+    return lambda values: np.interp(values + mean, x, mass / mass[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "cdf"),
+    [
+        ("normal", (2.0,), scipy.stats.norm(0, 2).cdf),
+        ("student_t", (1.0,), scipy.stats.t(1).cdf),
+        ("student_t", (2.5,), scipy.stats.t(2.5).cdf),
+        ("student_t", (np.inf,), scipy.stats.norm.cdf),
+        ("lognormal", (1.5,), scipy.stats.lognorm(1.5, loc=-np.exp(1.125)).cdf),
+        ("pareto", (2.0,), scipy.stats.pareto(2, loc=-2).cdf),
+        ("skewed_t", (5.0, 0.75), skewed_t_cdf(5, 0.75, 2)),
+        ("skewed_t", (4.0, -0.3, 1.5), skewed_t_cdf(4, -0.3, 1.5)),
+    ],
+)
+@pytest.mark.parametrize("wide", [False, True])
+def test_draws_follow_their_distribution(name, parameters, cdf, wide):
+    sampler = getattr(dh.distributions, name)
+    with jax.enable_x64(wide):
+        draws = np.asarray(
+            jax.jit(lambda key: sampler(key, (100_000,), *parameters))(jax.random.key(0))
+        )
+    assert draws.dtype == (np.float64 if wide else np.float32)
+    assert scipy.stats.kstest(draws, cdf).pvalue > 1e-3
+
+
+def test_parameters_out_of_range():
+    with pytest.raises(ValueError, match="`alpha`"):
+        dh.distributions.pareto(jax.random.key(0), 3, 1.0)
+    assert jnp.isnan(jax.jit(lambda a: dh.distributions.pareto(jax.random.key(0), 3, a))(1.0)).all()
+
+
+def test_monte_carlo_errors_match_the_spread_between_studies(rng):
+    estimates = 1.2 + rng.normal(size=(400, 1000))
+    estimates[:, 0] = np.nan
+    table = pd.DataFrame(dh.summarize_errors({"noisy": estimates}, 1.0, axis=1, quantiles=[0.9]))
+    assert (table.n_failed == 1).all()
+    assert_close(table[["bias", "rmse"]].mean(), [0.2, np.sqrt(1.04)], 0.01)
+    for name in ("bias", "mean_error", "rmse", "q90"):
+        assert table[f"{name}_se"].mean() == pytest.approx(table[name].std(), rel=0.15)
+
+
+def test_several_devices():
+    result = run_python("-m", "tests.scripts", "devices", env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("fate", ["lives", "dies"])
+def test_two_processes(fate):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    commands = [
+        [sys.executable, "-m", "tests.scripts", "host", address, str(rank), fate] for rank in (0, 1)
+    ]
+    options = {"cwd": ROOT, "env": os.environ | {"JAX_PLATFORMS": "cpu"}, "text": True}
+    hosts = [
+        subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        for c in commands
+    ]
+    try:
+        outputs = [host.communicate(timeout=180)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert "first chunk" in outputs[0], outputs
+    assert [host.returncode == 0 for host in hosts] == [fate == "lives"] * 2, outputs
+
+
+def test_the_main_job_prints_its_table():
+    sizes = [
+        "--mean-reps=200",
+        "--regression-reps=20",
+        "--regression-n=50",
+        "--lasso-reps=4",
+        "--lasso-n=30",
+        "--lasso-d=10",
+    ]
+    result = run_python("-m", "dahuber_jax", *sizes)
+    assert result.returncode == 0, result.stderr
+    rows = [line.split() for line in result.stdout.splitlines() if line.count("±") == 4]
+    assert len(rows) == 7
+    assert all(row[-2] == "0" for row in rows)
+    assert float(rows[0][2]) == pytest.approx(0.1, rel=0.2)  # The mean of 100 standard normals.
