@@ -10,10 +10,16 @@ import jax
 import numpy as np
 
 
-def seconds(function):
+def timed(function, *arguments):
+    """The result and the seconds that it took."""
     start = time.perf_counter()
-    jax.block_until_ready(function())
-    return time.perf_counter() - start
+    result = jax.block_until_ready(function(*arguments))
+    return result, time.perf_counter() - start
+
+
+def seconds(function):
+    return timed(function)[1]
+
 
 
 def best_time(function, budget=1.0, least=3):

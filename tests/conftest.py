@@ -1,3 +1,4 @@
+import os
 import pathlib
 
 import hypothesis
@@ -5,6 +6,10 @@ import jax
 import matplotlib
 import numpy as np
 import pytest
+
+# Compilation is nearly all of the suite's time. Set XLA_FLAGS= to test optimised code instead.
+_older_generator = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _older_generator)
 
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -104,7 +104,7 @@ def median(
     ends = _middle_values(*lax.stop_gradient((x, weights, guess, spread)), rough)
     if differentiable:
         observed = x if weights is None else jnp.where(weights > 0, x, jnp.inf)
-        ends = x[jnp.argmin(jnp.abs(observed - ends[:, None]), axis=1)]
+        ends = x[jnp.argmin(jnp.abs(observed[None, :] - ends[:, None]), axis=1)]
     first, last = ends
     if weights is None:
         return first + (last - first) / 2

@@ -245,7 +245,7 @@ def calibrate(
         high_theta=start.theta,
         mixing=jnp.asarray(False),
         slack=zero + slack,
-        tau_error=zero + (fixed is None),
+        tau_error=zero + int(fixed is None),
         descent_record=fresh,
         tau_record=fresh,
         status=jnp.int32(Status.MAX_ITER),

@@ -130,12 +130,12 @@ class Design:
 
         def in_basis(rows: Array, weights: Array | None) -> Array:
             assert basis is not None
-            return product(dot(rows, basis[1:]) + self.intercept * basis[:1], weights)
+            return product(dot(rows, basis[1:]) + int(self.intercept) * basis[:1], weights)
 
         def bordered(rows: Array, weights: Array | None) -> Array:
             ones = jnp.full(len(rows), self.intercept, rows.dtype)
             sums = dot(rows.T, weigh(ones, weights))
-            top = jnp.concatenate([(self.intercept * count(rows, weights))[None], sums])
+            top = jnp.concatenate([(int(self.intercept) * count(rows, weights))[None], sums])
             return jnp.vstack([top, jnp.hstack([sums[:, None], product(rows, weights)])])
 
         return self._reduce(bordered if basis is None else in_basis, weights, least=1024)
@@ -182,7 +182,7 @@ class Scaling(NamedTuple):
         scale = moments.deviation if intercept else jnp.hypot(*moments)
         inverse = jnp.where(scale > 0, 1 / jnp.where(scale > 0, scale, 1), 0)
         first = jnp.full(1, intercept, scale.dtype)
-        shift = jnp.concatenate([0 * first, intercept * moments.mean * inverse])
+        shift = jnp.concatenate([0 * first, int(intercept) * moments.mean * inverse])
         return Scaling(shift, jnp.concatenate([first, inverse]))
 
     def to_design(self, standard: Array) -> Array:

@@ -178,6 +178,6 @@ def solve_automatic(lasso: Lasso) -> Solution:
     empty = _Candidate(top.empty, _Outlook.of(lasso, top.empty), zero + 1)
     by_chance = jnp.sqrt(2 * jnp.log(10 * jnp.maximum(lasso.varying, 1)))
     stands_out = top.gradient > by_chance * empty.outlook.standard_error
-    best = choose(stands_out | (best.outlook.gain_over(empty.outlook, lasso) > chance), best, empty)
+    best = choose(stands_out | (best.outlook.gain_over(empty.outlook, lasso) > 2 * chance), best, empty)
     solution = lasso.solution(best.end, best.share * top.penalty)
     return solution._replace(empty=lasso.stage(top.empty))

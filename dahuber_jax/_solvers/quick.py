@@ -167,7 +167,7 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
     zero = jnp.zeros((), y.dtype)
     origin = typical_row(y, weights) if settings.fit_intercept else zero
     y = y - origin
-    rank = zero + design.width - (not settings.fit_intercept)
+    rank = zero + design.width - int(not settings.fit_intercept)
     size = zero + design.width - 1 if settings.penalized else rank
     equations = Equations.of(problem, settings, size)
     limit = jnp.minimum(problem.iteration_limit(_REGRESSION_STEPS), _REGRESSION_STEPS)

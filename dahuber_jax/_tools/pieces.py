@@ -51,7 +51,7 @@ def over_batch(
             if not shape:
                 return value
             own = zip(where[-len(shape) :], shape, strict=True)
-            return xp.asarray(value)[tuple(index * (size > 1) for index, size in own)]
+            return xp.asarray(value)[tuple(index * int(size > 1) for index, size in own)]
 
         return function(*(take(v, shape) for (v, _), shape in zip(fields, shapes, strict=True)))
 
