@@ -21,7 +21,6 @@ def seconds(function):
     return timed(function)[1]
 
 
-
 def best_time(function, budget=1.0, least=3):
     """The fastest of the runs that fit in `budget` seconds. Warm the function up first."""
     times = [seconds(function) for _ in range(least)]

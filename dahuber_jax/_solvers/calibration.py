@@ -109,6 +109,7 @@ class _Search(NamedTuple):
     low_theta: Array  # The fits at the ends of the bracket.
     high_theta: Array
     mixing: Array
+    was_lifted: Array
     slack: Array
     tau_error: Array
     descent_record: _Record
@@ -142,6 +143,10 @@ def calibrate(
     if equations.fixed_tau is not None:
         fixed = finite_tau(equations.fixed_tau, response.largest)
 
+    def opened_at(tau: Array) -> Bracket:
+        # A far point gives the first secant a slope of 1, so it moves to the implied τ.
+        return Bracket.open(tau / eps**0.5, tau / eps**0.5)
+
     def step(state: _Search) -> _Search:
         tau = state.tau
         # Mixtures of two fits may use the tolerance's reserve, or descent would undo the mixing.
@@ -162,8 +167,9 @@ def calibrate(
         blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
         floor = 2 * norm(blur, equations.weights) / equations.scores(u)[1] + score_floor + 4 * eps
         descent_record = state.descent_record.after(now.error)
+        patience = jnp.where(now.error < 0.2, _PATIENCE, 3 * _PATIENCE)
         solved = (now.error <= enough) | (
-            (now.error <= floor) & (descent_record.stalls >= _PATIENCE)
+            (now.error <= floor) & (descent_record.stalls >= patience)
         )
         is_clear = (tau > 2 * least) & (tau_error > floor)
         moves = solved | (is_clear & (now.error <= state.slack * tau_error))
@@ -224,7 +230,19 @@ def calibrate(
             descent_record=fresh,
             tau_record=tau_record,
         )
-        return choose(moves & (status == Status.MAX_ITER) & (now.steps < limit), moved, stayed)
+        # A wild value that drags the fit can lift its rounding above τ. Come down from above it.
+        high = least * max_stride
+        lifted = stayed._replace(
+            tau=high,
+            floor=zero,
+            bracket=opened_at(high),
+            descent_record=fresh,
+            tau_record=fresh,
+            was_lifted=True,
+        )
+        unfinished = (status == Status.MAX_ITER) & (now.steps < limit)
+        is_drowned = (tau < least / 4) & ~state.was_lifted & (fixed is None)
+        return choose(unfinished & is_drowned, lifted, choose(unfinished & moves, moved, stayed))
 
     def continues(state: _Search) -> Array:
         has_steps = (state.progress.steps < limit) & ~jnp.isnan(state.progress.error)
@@ -238,12 +256,12 @@ def calibrate(
         least=least,
         floor=zero,
         middle=zero,
-        # A far point gives the first secant a slope of 1, so it moves to the implied τ.
-        bracket=Bracket.open(tau / eps**0.5, tau / eps**0.5),
+        bracket=opened_at(tau),
         last_theta=start.theta,
         low_theta=start.theta,
         high_theta=start.theta,
         mixing=jnp.asarray(False),
+        was_lifted=jnp.asarray(False),
         slack=zero + slack,
         tau_error=zero + int(fixed is None),
         descent_record=fresh,

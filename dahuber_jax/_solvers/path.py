@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._math.control import choose
-from .._math.losses import Loss, clip
+from .._math.losses import Loss
 from .._math.rows import total
 from .calibration import Calibrated, Progress
 from .lasso import Lasso
@@ -24,7 +24,7 @@ def entry_penalty(gradient: Array, strength: Array) -> Array:
 
 def prediction_losses(loss: Loss, r: Array, tau: Array) -> Array:
     """ℓ(r/τ), capped far out, where the rounding of one wild value would drown all the rest."""
-    return loss(clip(r / tau, 64.0), 1.0)
+    return loss((r / tau).clip(-64, 64), 1.0)
 
 
 class _Walk(NamedTuple):
@@ -178,6 +178,8 @@ def solve_automatic(lasso: Lasso) -> Solution:
     empty = _Candidate(top.empty, _Outlook.of(lasso, top.empty), zero + 1)
     by_chance = jnp.sqrt(2 * jnp.log(10 * jnp.maximum(lasso.varying, 1)))
     stands_out = top.gradient > by_chance * empty.outlook.standard_error
-    best = choose(stands_out | (best.outlook.gain_over(empty.outlook, lasso) > 2 * chance), best, empty)
+    best = choose(
+        stands_out | (best.outlook.gain_over(empty.outlook, lasso) > 2 * chance), best, empty
+    )
     solution = lasso.solution(best.end, best.share * top.penalty)
     return solution._replace(empty=lasso.stage(top.empty))
