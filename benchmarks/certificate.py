@@ -39,7 +39,7 @@ def _norm(values, w):
 
 
 def _standardized(X, w, intercept):
-    """The columns at mean square 1, centred if there is an intercept; the scales; the deviations."""
+    """The columns at mean square 1, centred under an intercept; their scales; their deviations."""
     share = (w / w.sum(-1, keepdims=True))[..., None]
     row = np.take_along_axis(X, np.argmax(w, axis=-1)[:, None, None], 1)
     centered = X - row

@@ -2,12 +2,21 @@
 
 import importlib
 import os
-import platform
-import resource
+import pathlib
+import subprocess
+import sys
 import time
+from typing import NamedTuple
 
 import jax
 import numpy as np
+
+
+class Run(NamedTuple):
+    first: float
+    second: float
+    memory_before: float
+    memory_after: float
 
 
 def timed(function, *arguments):
@@ -21,8 +30,15 @@ def seconds(function):
     return timed(function)[1]
 
 
+def loop(function, *columns):
+    """Call `function` on each row of arguments, as a user's Python loop would."""
+    for arguments in zip(*columns, strict=True):
+        function(*arguments)
+
+
 def best_time(function, budget=1.0, least=3):
     """The fastest of the runs that fit in `budget` seconds. Warm the function up first."""
+    time.sleep(0.1)  # BLAS threads spin for a while after whatever ran before.
     times = [seconds(function) for _ in range(least)]
     while sum(times) < budget:
         times.append(seconds(function))
@@ -35,10 +51,9 @@ def first_and_best(function, **options):
 
 
 def peak_memory():
-    """The most bytes that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if platform.system() == "Darwin" else 1024
-    )
+    """The most bytes that this process has held. It needs Linux."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
 def optional(name):
@@ -102,3 +117,25 @@ class Table:
     def row(self, *cells):
         padded = (f"{cell!s:{width}}" for cell, width in zip(cells, self.widths, strict=False))
         print("| " + " | ".join(padded) + " |", flush=True)
+
+
+def in_fresh_process(statement, setup="", cores=None):
+    """Run `statement` twice in a new Python, which is given `cores` cores."""
+    pin = (
+        f"import os; os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])\n"
+        if cores
+        else ""
+    )
+    script = f"""{pin}
+import jax, numpy as np, dahuber_jax as dh
+from benchmarks.timing import *
+jax.numpy.ones(1).block_until_ready()
+{setup}
+before = peak_memory()
+run = lambda: {statement}
+print(seconds(run), seconds(run), before, peak_memory())
+"""
+    output = subprocess.run(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True
+    )
+    return Run(*map(float, output.stdout.split()[-4:]))

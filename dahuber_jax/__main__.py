@@ -59,8 +59,8 @@ def _studies(options: argparse.Namespace) -> list[Study]:
             },
         ),
         Study(
-            f"Slopes of a Lasso, {options.lasso_n} × {options.lasso_d} with {np.count_nonzero(sparse)} "
-            "nonzero, at the automatic penalty",
+            f"Slopes of a Lasso, {options.lasso_n} × {options.lasso_d} "
+            f"with {np.count_nonzero(sparse)} nonzero, at the automatic penalty",
             options.lasso_n,
             sparse,
             options.lasso_reps,

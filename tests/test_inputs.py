@@ -214,8 +214,8 @@ def test_no_side_effects():
 import jax
 before = dict(jax.config.values)
 import dahuber_jax as dh
-jax.config.update("jax_num_cpu_devices", before["jax_num_cpu_devices"] + 2)  # Fails once a backend runs.
-before["jax_num_cpu_devices"] += 2
+before["jax_num_cpu_devices"] = 1
+jax.config.update("jax_num_cpu_devices", 1)  # This fails once a backend runs.
 dh.huber_mean([1.0, 2.0, 4.0])
 assert dict(jax.config.values) == before and jax.numpy.ones(1).dtype == "float32"
 """

@@ -121,7 +121,8 @@ def _per_row(values: Any, name: str, n: int) -> Any:
 def _matrix_problem(X: Any, weights: Any, labels: Any) -> tuple[Problem, Any]:
     """X and its weights; and which of its rows are masked."""
     weights = _weights(aligned(weights, "weights", labels, "that of the data"))
-    design, mask = as_array(X, "X"), mask_of(X)
+    design = as_array(X, "X")
+    mask: Any = mask_of(X)
     if design.ndim == 1:
         design = design[:, None]
     elif mask is not None:

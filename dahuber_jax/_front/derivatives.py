@@ -74,7 +74,7 @@ def _implicit(system: System, problem: Problem, dots: Tangents, stage: Stage) ->
 
 
 def _defused(problem: Problem, dots: Tangents, solution: Solution) -> Any:
-    """Swap a failed replication for a harmless one: zero times NaN would reach shared parameters."""
+    """Swap a failed replication for a harmless one, or 0 · NaN would reach shared parameters."""
     is_live = solution.status != Status.NONFINITE
 
     def harmless(tree: Any) -> Any:

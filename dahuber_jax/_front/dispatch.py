@@ -48,7 +48,8 @@ def _solve_in_jax(solver: Solver, settings: Settings, problem: Problem, dtype: A
 def _moved_back(solution: Solution, X_origin: Any, y_origin: Any, is_path: bool) -> Solution:
     if X_origin is None and y_origin is None:
         return solution
-    theta, shift, center = solution.first.theta, 0, solution.center
+    theta, center = solution.first.theta, solution.center
+    shift: Any = 0
     if y_origin is not None:
         shift = jnp.broadcast_to(y_origin[..., None] if is_path else y_origin, theta.shape[:-1])
     if X_origin is not None and center is not None:

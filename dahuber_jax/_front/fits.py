@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
+from dataclasses import field
 from typing import Any, Self
 
 import jax
@@ -15,13 +16,7 @@ from .._solvers.problem import Settings, Solution, Status
 from .arrays import as_array, in_column_order, mask_of, namespace
 from .dispatch import loses_digits, narrowing_origin
 
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True}, repr=False)
-
-
-def _unlisted() -> Any:
-    return dataclasses.field(repr=False)
+_STATIC = {"static": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Fit:
     """
 
     tau: Any
-    z: Any = _unlisted()
+    z: Any = field(repr=False)
     status: Any
     n_iter: Any
 
@@ -58,8 +53,8 @@ class MeanFit(Fit):
     """
 
     mean: Any
-    loss: Loss | None = _static()
-    tau_is_fixed: bool = _static()
+    loss: Loss | None = field(metadata=_STATIC, repr=False)
+    tau_is_fixed: bool = field(metadata=_STATIC, repr=False)
 
     @classmethod
     def of(cls, solution: Solution, loss: Loss | None, tau_is_fixed: bool = False) -> Self:
@@ -86,20 +81,21 @@ class RegressionFit(Fit):
     coef: Any
     intercept: Any
     intercept_tau: Any
-    center: Any = _unlisted()
-    level: Any = _unlisted()
-    first_level: Any = _unlisted()
-    loss: Loss = _static()
-    method: str = _static()
-    fit_intercept: bool = _static()
-    tau_is_fixed: bool = _static()
-    feature_names: tuple[Hashable, ...] | None = _static()
+    center: Any = field(repr=False)
+    level: Any = field(repr=False)
+    first_level: Any = field(repr=False)
+    loss: Loss = field(metadata=_STATIC, repr=False)
+    method: str = field(metadata=_STATIC, repr=False)
+    fit_intercept: bool = field(metadata=_STATIC, repr=False)
+    tau_is_fixed: bool = field(metadata=_STATIC, repr=False)
+    feature_names: tuple[Hashable, ...] | None = field(metadata=_STATIC, repr=False)
 
     @classmethod
     def of(
         cls, solution: Solution, settings: Settings, tau_is_fixed: bool, names: Any, **rest: Any
     ) -> Self:
         first, last = solution.first, solution.second or solution.first
+        center: Any = solution.center
         coef, level = first.theta[..., 1:], last.theta[..., 0]
         return cls(
             tau=first.tau,
@@ -107,9 +103,9 @@ class RegressionFit(Fit):
             status=solution.status,
             n_iter=first.n_iter,
             coef=coef,
-            intercept=level - (solution.center * coef).sum(axis=-1),
+            intercept=level - (center * coef).sum(axis=-1),
             intercept_tau=last.tau,
-            center=solution.center,
+            center=center,
             level=level,
             first_level=first.theta[..., 0],
             loss=settings.loss,
@@ -176,9 +172,9 @@ class LassoFit(RegressionFit):
     """A linear fit with a `penalty`, given or chosen. The other fields repeat the call's."""
 
     penalty: Any
-    penalty_factor: Any = _unlisted()
-    ridge: Any = _unlisted()
-    standardize: bool = _static()
+    penalty_factor: Any = field(repr=False)
+    ridge: Any = field(repr=False)
+    standardize: bool = field(metadata=_STATIC, repr=False)
 
 
 @jax.tree_util.register_dataclass

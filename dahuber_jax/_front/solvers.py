@@ -50,7 +50,10 @@ REGRESSION = Solver(
 
 def _penalized(solve: Callable[[Lasso], Solution], tangent: Callable[..., Solution]) -> Solver:
     def solving(thorough: bool) -> Pass:
-        return Pass(lambda *parts: solve(Lasso.of(*parts, thorough=thorough)), standardize)
+        def solve_prepared(problem: Problem, settings: Settings, prepared: Any) -> Solution:
+            return solve(Lasso.of(problem, settings, prepared, thorough))
+
+        return Pass(solve_prepared, standardize)
 
     return Solver(solving(False), tangent, solving(True), rescue_is_quick=True)
 

@@ -54,10 +54,12 @@ def inverse_cholesky(matrix: Array) -> Array:
 @_never_batched_on_cpu
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Rising eigenvalues, and eigenvectors as columns. What is not finite counts as 0."""
-    return tuple(jnp.linalg.eigh(jnp.where(jnp.isfinite(matrix), matrix, 0)))
+    values, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(matrix), matrix, 0))
+    return values, vectors
 
 
 @_never_batched_on_cpu
 def right_singular(matrix: Array) -> tuple[Array, Array]:
     """Falling singular values, and right singular vectors as rows."""
-    return tuple(jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0)))[1:]
+    _, values, vectors = jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0))
+    return values, vectors

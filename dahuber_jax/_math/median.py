@@ -49,7 +49,7 @@ def _middle_values(
 
     def next_pivot(ranges: _Range, passes: Array) -> Array:
         first_is_open = ranges.low[0] < ranges.high[0]
-        low, high, low_mass, high_mass = (jnp.where(first_is_open, *pair) for pair in ranges)
+        low, high, low_mass, high_mass = (jnp.where(first_is_open, v[0], v[1]) for v in ranges)
         missing, excess = n / 2 - low_mass, high_mass - n / 2
         stride = spread / n * (1 + passes * passes).astype(x.dtype)
         pivot = low + (high - low) * jnp.clip(missing / (missing + excess), 0.05, 0.95)

@@ -94,7 +94,9 @@ class _Record(NamedTuple):
 
     def after(self, error: Array) -> "_Record":
         return choose(
-            error < self.best / 2, _Record(error, 0), self._replace(stalls=self.stalls + 1)
+            error < self.best / 2,
+            _Record(error, jnp.int32(0)),
+            self._replace(stalls=self.stalls + 1),
         )
 
 
@@ -238,7 +240,7 @@ def calibrate(
             bracket=opened_at(high),
             descent_record=fresh,
             tau_record=fresh,
-            was_lifted=True,
+            was_lifted=jnp.asarray(True),
         )
         unfinished = (status == Status.MAX_ITER) & (now.steps < limit)
         is_drowned = (tau < least / 4) & ~state.was_lifted & (fixed is None)

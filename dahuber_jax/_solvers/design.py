@@ -59,7 +59,7 @@ class Design:
         return dataclasses.replace(self, centered=centered.T if self._transposed else centered)
 
     def with_spread(self, deviation: Array, tolerance: Array) -> "Design":
-        """The same design, allowed to skip centring if the offsets cost far less than `tolerance`."""
+        """The design, free to skip centring if its offsets cost far less than `tolerance`."""
         allowed = tolerance / (64 * jnp.finfo(self.X.dtype).eps)
         harmless = (jnp.abs(self.center) <= allowed * deviation) | (deviation == 0)
         return dataclasses.replace(self, near_origin=jnp.all(harmless))

@@ -45,11 +45,11 @@ def on_working_set(
         # Only in float32 does top_k avoid a full sort.
         return solve(jnp.sort(lax.top_k(priority.astype(jnp.float32), size)[1]))
 
-    branches = [*(functools.partial(on_top, size) for size in sizes), lambda: solve(None)]
+    branches = [functools.partial(on_top, size) for size in sizes]
     if not sizes:
         return solve(None)
     level = jnp.sum(needed > jnp.asarray(sizes, jnp.int32), dtype=jnp.int32)
-    return lax.switch(batch_max(level), branches)
+    return lax.switch(batch_max(level), [*branches, functools.partial(solve, None)])
 
 
 def with_intercept(indices: Array) -> Array:

@@ -111,7 +111,7 @@ def _accelerate(
 
 
 def _newton(columns: Columns, equations: Equations, penalty: Penalty, x: Array, u: Array) -> Any:
-    """A Newton step on the nonzero coefficients, with an exact line search. Gives x, u and the error before it."""
+    """A Newton step on the nonzero coefficients. Gives x, u and the error before the step."""
     assert columns.gram is not None
     n = equations.n
     active = (x != 0) | (penalty.threshold == 0)

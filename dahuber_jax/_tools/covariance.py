@@ -215,7 +215,8 @@ def huber_cov(
     else:
         with quietly(), np.errstate(all="ignore"):
             dtype = host_dtype(X)
-            fit = _in_pieces(*jax.tree.map(lambda v: np.asarray(v, dtype), (X, weights)), *options)
+            rows, counts = jax.tree.map(lambda v: np.asarray(v, dtype), (X, weights))
+            fit = _in_pieces(rows, counts, *options)
         fit = jax.tree.map(jnp.asarray if namespace(X, weights) is jnp else lambda v: v[()], fit)
     warn_of(fit.status)
     return fit

@@ -107,7 +107,7 @@ def _by_bootstrap(
     xp, rng = namespace(s.stderr), np.random.default_rng(seed)
     n, dtype = problem.y.shape[-1], s.stderr.dtype
     shape = (n_boot, *(1,) * np.ndim(fit.tau), n)
-    weights = rng.standard_exponential(shape).astype(dtype)
+    weights: Any = rng.standard_exponential(shape).astype(dtype)
     if problem.weights is not None:
         # A row that counts w times takes the sum of w multipliers.
         counts = xp.asarray(problem.weights, dtype)

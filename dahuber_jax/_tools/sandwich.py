@@ -70,7 +70,7 @@ def spread(
     second_shift: Array,
     second_tau: Array,
 ) -> Spread:
-    """For one fit, intercept first. X is about its `center`, and r is the first step's residuals."""
+    """For one fit, intercept first. X is about `center`, and r is the first step's residuals."""
     if weights is not None:
         X, r = jnp.where(weights[:, None] != 0, X, 0), jnp.where(weights != 0, r, 0)
     design, n = Design(X, jnp.zeros_like(center), intercept).copied(), count(r, weights)

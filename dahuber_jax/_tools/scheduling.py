@@ -61,7 +61,8 @@ def _run_round(program: Replication, mesh: Any, shared: Any, spans: Any) -> list
 
     def on_device(shared: Any, spans: Any) -> list[Any]:
         first, count = spans[jax.lax.axis_index("blocks")]
-        return jax.lax.all_gather(program.block(*shared, first, count), "blocks")
+        constants, key, point = shared
+        return jax.lax.all_gather(program.block(constants, key, point, first, count), "blocks")
 
     everywhere = PartitionSpec()
     run = jax.shard_map(

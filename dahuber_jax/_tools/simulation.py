@@ -87,7 +87,7 @@ class _Study:
         leaves = _traced(
             self.program, self.n_reps, self.constants, self.key, grid, np.uint32(self.start)
         )
-        return self.structure.unflatten(leaves)
+        return jax.tree.unflatten(self.structure, leaves)
 
     def blocks(self, progress: bool | str | None) -> Iterator[Block]:
         if progress is None:
@@ -124,7 +124,7 @@ class _Study:
             return jax.random.wrap_key_data(array, dtype=output.dtype) if is_key(output) else array
 
         with jax.core.eval_context():
-            return self.structure.unflatten(map(in_jax, wholes, self.outputs))
+            return jax.tree.unflatten(self.structure, map(in_jax, wholes, self.outputs))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

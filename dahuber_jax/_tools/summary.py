@@ -119,7 +119,7 @@ def summary(
             "p-value",
         ]
         columns = dict(zip(headings, map(np.atleast_1d, result), strict=True))
-    shown = range(len(names))
+    shown = list(range(len(names)))
     if isinstance(fit, LassoFit):
         facts |= {
             "penalty": f"{fit.penalty:.4g}",

@@ -125,6 +125,8 @@ def robust_aggregate(*, z: Any = None, loss: Loss | str = huber) -> "optax.Gradi
             means = huber_mean(columns, axis=0, z=z, loss=loss).mean
         parts = jnp.split(means, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
         pairs = zip(parts, leaves, strict=True)
-        return structure.unflatten(part.reshape(v.shape[1:]).astype(v.dtype) for part, v in pairs)
+        return jax.tree.unflatten(
+            structure, [part.reshape(v.shape[1:]).astype(v.dtype) for part, v in pairs]
+        )
 
     return optax.stateless(aggregate)

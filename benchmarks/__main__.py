@@ -1,0 +1,160 @@
+"""Time the fits against every installed peer, on the same float64 data.
+
+    python -m benchmarks
+
+Peers run in a loop, at their defaults and in their faster mode. The error is the largest relative
+error of the estimating equations, by `certificate.py`, at the right side that each package uses.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+import dahuber_jax as dh
+
+from . import certificate, lasso
+from .timing import (
+    Table,
+    best_time,
+    describe_machine,
+    duration,
+    loop,
+    optional,
+    regressions,
+    seconds,
+)
+
+
+class Work(NamedTuple):
+    kind: str
+    count: int
+    n: int
+    d: int = 0
+    looped: bool = False
+
+    def __str__(self):
+        shape = f"{self.n:,} × {self.d}" if self.d else f"n = {self.n:,}"
+        return f"{self.count:,} {self.kind}, {shape}" + ", in a loop" * self.looped
+
+
+WORK = [
+    Work("mean", 20_000, 100),
+    Work("mean", 17_000, 130),
+    Work("mean", 4_000, 1_000),
+    Work("one_step", 2_000, 500, 5),
+    Work("one_step", 2_300, 430, 7),
+    Work("one_step", 200, 2_000, 20),
+    Work("two_step", 2_000, 500, 5),
+    Work("two_step", 1_700, 611, 4),
+    Work("one_step", 1, 100_000, 50),
+    Work("one_step", 200, 500, 5, looped=True),
+]
+
+
+def tfhuber_modes(module, kind):
+    def fit(X, y, grad):
+        if kind == "mean":
+            mean, tau, _ = module.mean(y, grad=grad)
+            return [mean], tau, {"z": np.log(len(y))}
+        theta, tau, _ = getattr(module, f"{kind}_reg")(X, y, grad=grad)
+        return theta, tau, {"z": X.shape[1] + np.log(len(y))} if kind == "one_step" else None
+
+    return [lambda X, y: fit(X, y, True), lambda X, y: fit(X, y, False)]
+
+
+def quantes_modes(module, kind):
+    def fit(X, y):
+        result = module.low_dim(X, y).adaHuber()
+        return result["beta"], result["robust"], {"z": X.shape[1] + 1 + np.log(len(y))}
+
+    return [fit] * (kind == "one_step")
+
+
+def sklearn_modes(module, kind):
+    def fit(X, y):
+        model = module.HuberRegressor(alpha=0).fit(X, y)
+        return np.r_[model.intercept_, model.coef_], model.epsilon * model.scale_, {}
+
+    return [fit] * (kind == "two_step")
+
+
+def statsmodels_modes(module, kind):
+    def fit(X, y):
+        result = module.RLM(y, np.c_[np.ones(len(y)), X]).fit()
+        return result.params, 1.345 * result.scale, {}
+
+    return [fit] * (kind == "two_step")
+
+
+PEERS = {
+    "tfhuber": ("tfHuber", tfhuber_modes),
+    "quantes": ("quantes.linear", quantes_modes),
+    "scikit-learn": ("sklearn.linear_model", sklearn_modes),
+    "statsmodels": ("statsmodels.api", statsmodels_modes),
+}
+
+
+def peer_error(results, X, y):
+    theta, tau = (np.array([result[i] for result in results]) for i in (0, 1))
+    rule = results[0][2]
+    if rule is None:
+        # This peer does not report its first step's intercept: take the one that suits its slopes.
+        r = y - np.einsum("bnd,bd->bn", X, theta[:, 1:])
+        theta[:, 0], rule = dh.huber_mean(r, axis=1, tau=tau, tol=1e-12).mean, {"by_mad": True}
+    return certificate.equation_errors(
+        X, y, np.ones_like(y), theta[:, 0], theta[:, 1:], tau, **rule
+    ).largest()
+
+
+def time_peer(modes, X, y):
+    """The time per fit and the error, in the faster mode."""
+    measured = []
+    for fit in modes:
+        results = list(map(fit, X, y))
+        elapsed = best_time(lambda fit=fit: loop(fit, X, y), 0.4, 2)
+        measured.append((elapsed / len(y), peer_error(results, X, y)))
+    return min(measured)
+
+
+def run(work, table):
+    X, y = regressions(work.count, work.n, work.d)
+
+    def fit(X, y):
+        return (
+            dh.huber_mean(y, axis=-1)
+            if work.kind == "mean"
+            else dh.huber_regression(X, y, method=work.kind)
+        )
+
+    def ours():
+        return loop(fit, X, y) if work.looped else fit(X, y)
+
+    first, per_fit = seconds(ours), best_time(ours, 1.5) / work.count
+    few = slice(0, max(1, 50_000 // work.n))
+    error = certificate.fit_errors(fit(X[few], y[few]), X[few], y[few])[0].largest()
+    table.row(work, "dahuber_jax", duration(per_fit), "", f"{error:.0e}", duration(first))
+    read = best_time(lambda: X.max() if work.d else y.max(), 0.1) / work.count
+    table.row("", "read once", duration(read), f"{read / per_fit:.2f}", "", "")
+    for name, (path, modes_of) in PEERS.items():
+        module = optional(path)
+        modes = modes_of(module, work.kind)
+        if modes and module is None:
+            table.row("", name, "absent", "", "", "")
+        elif modes:
+            part = few if name == "tfhuber" else slice(0, min(20, few.stop))
+            elapsed, error = time_peer(modes, X[part], y[part])
+            table.row("", name, duration(elapsed), f"{elapsed / per_fit:.1f}", f"{error:.0e}", "")
+
+
+def main():
+    describe_machine()
+    table = Table("work", "package", "per fit", "over ours", "error", "first call", first=38)
+    with warnings.catch_warnings(action="ignore"):
+        for work in WORK:
+            run(work, table)
+    lasso.compare()
+
+
+if __name__ == "__main__":
+    main()
