@@ -65,19 +65,24 @@ def losses(
 def residuals(
     fit: Any, X: Any, y: Any = None, *, weights: Any = None, ax: Axes | None = None
 ) -> Axes:
-    """The residuals of one fit against ±τ. Beyond ±τ the axis is logarithmic."""
+    """The residuals of one fit against ±τ. If some are far out, the axis turns logarithmic."""
     r, fitted, _ = first_step_residuals(fit, problem_of(fit, X, y, None, weights))
     is_mean, tau = isinstance(fit, MeanFit), float(fit.tau)
     ax = _axes(ax, "observation" if is_mean else "fitted value", "residual")
     across, clipped = np.arange(len(r)) if is_mean else fitted, np.abs(r) > tau
+    if 0 < 10 * tau < np.abs(r).max():
+        ax.set_yscale("symlog", linthresh=tau, linscale=1.5)
+        decades = 10.0 ** np.arange(np.ceil(np.log10(tau)), np.log10(np.abs(r).max()))
+        decades = decades[:: len(decades) // 5 + 1]
+        ax.set_yticks([*-decades, 0, *decades])
+        ax.autoscale(axis="y")
     lines: dict[str, Any] = {
         f"{name} ({rows.sum()})": ax.scatter(across[rows], r[rows], s=12, alpha=0.7, color=color)
         for name, rows, color in (("inside", ~clipped, "C0"), ("clipped", clipped, "C3"))
     }
     if 0 < tau < np.inf:
-        lines[f"±τ = ±{tau:.3g}"] = next(ax.axhline(bound, **_GUIDE) for bound in (tau, -tau))
-        if np.abs(r).max() > 10 * tau:
-            ax.set_yscale("symlog", linthresh=tau, linscale=2)
+        ax.axhline(-tau, **_GUIDE)
+        lines[f"±τ, at {tau:.4g}"] = ax.axhline(tau, **_GUIDE)
     _legend(ax, lines)
     return ax
 
@@ -96,7 +101,7 @@ def lasso_path(path: LassoPath, *, n_labels: int = 8, ax: Axes | None = None) ->
 def cv_curve(cv: LassoCV, *, ax: Axes | None = None) -> Axes:
     """The held-out score at each penalty, with one standard error to each side."""
     ax = _grid_axes(ax, cv.penalties, "held-out loss")
-    ax.set_yscale("log")
+
     ax.fill_between(cv.penalties, cv.scores - cv.stderr, cv.scores + cv.stderr, alpha=0.25)
     lines = {"score ± standard error": ax.plot(cv.penalties, cv.scores, marker=".")[0]}
     chosen = f"chosen: {cv.fit.penalty:.3g}, with {np.count_nonzero(cv.fit.coef)} slopes"

@@ -35,6 +35,7 @@ def test_residuals(ax):
     )
     assert np.abs(inside).max() <= fit.tau < np.abs(clipped).min()
     assert len(inside) + len(clipped) == 100
+    assert [line.get_ydata()[0] for line in ax.lines] == [-fit.tau, fit.tau]
 
 
 def test_path_shows_names_as_typed(ax):

@@ -20,7 +20,8 @@ _EXPLANATIONS = {
         "the data, or pass nan_policy='omit' to drop the rows with NaN."
     ),
     Status.MAX_ITER: (
-        "the iterations ran out, so the result is the last iterate. Raise `max_iter` or `tol`."
+        "the iterations ran out, so the result is the last iterate. Raise `max_iter` or `tol`, "
+        "or pass float64 data if this was float32."
     ),
     Status.ZERO_SCALE: (
         "so many values are tied, or fitted exactly, that no positive τ exists. The result is the "

@@ -5,6 +5,7 @@ equation is then a continuous function of one variable, which a bracket solves. 
 for a smaller τ at the rounding error of the residuals, the scale is zero.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,59 +14,14 @@ from jax import Array, lax
 
 from .._math.bracket import Bracket
 from .._math.control import choose
-from .._math.median import median
-from .._math.rows import norm, smallest_positive, total, typical_row
+from .._math.rows import norm
 from .equations import Equations, finite_tau
-from .problem import Problem, Status, without_dropped_rows
+from .problem import Status
+from .response import Response
 
 _PATIENCE = 3
+_STUCK = 16
 _BRIEF = 64  # Steps for a descent whose error may be only rounding.
-
-
-class Response(NamedTuple):
-    """y about its median, so that neither an offset nor a wild value costs any digits."""
-
-    y: Array
-    origin: Array
-    finest: Array  # The smallest nonzero |y|. Anything far below it is rounding.
-    largest: Array
-
-    @staticmethod
-    def of(problem: Problem, intercept: bool) -> "Response":
-        weights = problem.weights
-        y = without_dropped_rows(problem.y, weights)
-        origin = jnp.zeros((), y.dtype)
-        if intercept:
-            guess = typical_row(y, weights)
-            origin = median(y, weights, guess, 3 * total(jnp.abs(y - guess), weights) / problem.n)
-        size = jnp.abs(y - origin)
-        finest = smallest_positive(size)
-        return Response(y - origin, origin, jnp.where(finest < jnp.inf, finest, 1), jnp.max(size))
-
-    def residuals(self, fitted: Array, magnitude: Array) -> tuple[Array, Array]:
-        """The residuals, with those that are only rounding set to 0; and each one's rounding."""
-        noise = jnp.finfo(fitted.dtype).eps * (jnp.abs(self.y) + magnitude)
-        r = self.y - fitted
-        return jnp.where(jnp.abs(r) <= noise, 0, r), noise
-
-    def first_tau(self, equations: Equations, has_slopes: bool) -> Array:
-        """The τ of the empty model.
-
-        If that is 0, the median is already the mean's limit, but slopes must approach theirs from
-        a τ at which Newton's method sees most of the rows.
-        """
-        spread = total(jnp.abs(self.y), equations.weights) / equations.n
-        tau = equations.initial_tau(self.y, spread)
-        return jnp.where((tau == 0) & has_slopes & (self.largest > 0), self.finest, tau)
-
-    def least_tau(self, equations: Equations, noise: Array) -> Array:
-        """The τ at which residuals are lost in the solver's rounding, or in that of y itself."""
-        info = jnp.finfo(noise.dtype)
-        # A geometric mean, because a wild row that is fitted exactly says nothing of the others.
-        logs = jnp.log(jnp.maximum(noise + info.eps * self.finest, info.tiny))
-        typical = jnp.exp(total(logs, equations.weights) / equations.n)
-        level = jnp.maximum(8 * typical, info.eps * jnp.abs(self.origin) / 2)
-        return jnp.maximum(level, 64 * info.tiny) * equations.tau_per_score
 
 
 class Progress(NamedTuple):
@@ -84,6 +40,7 @@ class Calibrated(NamedTuple):
     tau: Array
     working_tau: Array
     status: Array
+    was_drowned: Array  # Whether the fit grew so large that its rounding passed τ.
 
 
 class _Record(NamedTuple):
@@ -100,178 +57,215 @@ class _Record(NamedTuple):
         )
 
 
+class _Reading(NamedTuple):
+    """How the equations stand after a descent."""
+
+    implied: Array  # The τ that the residuals call for.
+    tau_error: Array
+    middle: Array
+    least: Array  # The smallest τ that rounding allows.
+    floor: Array  # The rounding of the score equation's error.
+
+
 class _Search(NamedTuple):
     progress: Progress
     tau: Array
-    least: Array
-    floor: Array
-    middle: Array
+    status: Array
+    reading: _Reading
     bracket: Bracket
-    last_theta: Array
+    last_theta: Array  # The fit at the τ before.
     low_theta: Array  # The fits at the ends of the bracket.
     high_theta: Array
-    mixing: Array
-    was_lifted: Array
-    slack: Array
-    tau_error: Array
     descent_record: _Record
     tau_record: _Record
-    status: Array
+    slack: Array
+    is_mixing: Array
+    was_lifted: Array
 
 
-def calibrate(
-    descend: Callable[[Progress, Array, Array, Array], Progress],
-    start: Progress,
-    first_tau: Array,
-    equations: Equations,
-    response: Response,
-    tolerance: Array,
-    limit: Array,
-    *,
-    slack: float = 0.0,
-    score_floor: Any = 0.0,
-) -> Calibrated:
-    """Solve both equations.
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """Solves both equations.
 
-    Args:
+    Attributes:
         descend: improves the fit at a τ, until it reaches a given error or count of steps.
+        limit: on that count.
         slack: τ may move once the score's error is this share of the τ equation's.
         score_floor: the relative rounding error of the score equation, apart from the residuals'.
     """
-    zero, eps = jnp.zeros_like(first_tau), jnp.finfo(first_tau.dtype).eps
-    max_stride = eps ** (-1 / 3)
-    fresh = _Record(zero + jnp.inf, jnp.int32(0))
-    fixed = None
-    if equations.fixed_tau is not None:
-        fixed = finite_tau(equations.fixed_tau, response.largest)
 
-    def opened_at(tau: Array) -> Bracket:
+    descend: Callable[[Progress, Array, Array, Array], Progress]
+    equations: Equations
+    response: Response
+    tolerance: Array
+    limit: Array
+    slack: float = 0.0
+    score_floor: Any = 0.0
+
+    def run(self, start: Progress, first_tau: Array) -> Calibrated:
+        least = self.response.least_tau(self.equations, start.noise)
+        tau, zero, no = jnp.maximum(first_tau, least), jnp.zeros_like(least), jnp.asarray(False)
+        first = _Search(
+            progress=start,
+            tau=tau,
+            status=jnp.int32(Status.MAX_ITER),
+            reading=_Reading(tau, zero + int(self._fixed is None), zero, least, zero),
+            bracket=self._opened_at(tau),
+            last_theta=start.theta,
+            low_theta=start.theta,
+            high_theta=start.theta,
+            descent_record=self._fresh,
+            tau_record=self._fresh,
+            slack=zero + self.slack,
+            is_mixing=no,
+            was_lifted=no,
+        )
+        end = lax.while_loop(self._continues, self._step, first)
+        if self.equations.fixed_tau is not None:
+            return Calibrated(end.progress, self.equations.fixed_tau, end.tau, end.status, no)
+        collapsed = end.status == Status.ZERO_SCALE
+        limit = end.progress._replace(
+            theta=self._extrapolated(end, jnp.where(collapsed, 0, end.tau))
+        )
+        return Calibrated(
+            limit, jnp.where(collapsed, 0, end.tau), end.tau, end.status, end.was_lifted
+        )
+
+    @property
+    def _eps(self) -> float:
+        return float(jnp.finfo(self.tolerance.dtype).eps)
+
+    @property
+    def _max_stride(self) -> float:
+        return self._eps ** (-1 / 3)
+
+    @property
+    def _fresh(self) -> _Record:
+        return _Record(jnp.full_like(self.tolerance, jnp.inf), jnp.int32(0))
+
+    @property
+    def _fixed(self) -> Array | None:
+        given = self.equations.fixed_tau
+        return None if given is None else finite_tau(given, self.response.largest)
+
+    def _opened_at(self, tau: Array) -> Bracket:
         # A far point gives the first secant a slope of 1, so it moves to the implied τ.
-        return Bracket.open(tau / eps**0.5, tau / eps**0.5)
+        return Bracket.open(tau / self._eps**0.5, tau / self._eps**0.5)
 
-    def step(state: _Search) -> _Search:
-        tau = state.tau
+    def _continues(self, s: _Search) -> Array:
+        has_steps = (s.progress.steps < self.limit) & ~jnp.isnan(s.progress.error)
+        return has_steps & (s.status == Status.MAX_ITER)
+
+    def _step(self, s: _Search) -> _Search:
         # Mixtures of two fits may use the tolerance's reserve, or descent would undo the mixing.
-        enough = jnp.where(state.mixing, 1.75, 1) * tolerance
-        is_far = (tau > 2 * state.least) & (state.tau_error > state.floor)
-        loose = jnp.where(is_far, state.slack * state.tau_error / 8, 0)
-        target = jnp.maximum(loose, jnp.minimum(state.floor, state.least / tau) / 16)
-        is_rounding = state.progress.error <= state.floor
-        stop = jnp.where(is_rounding, jnp.minimum(state.progress.steps + _BRIEF, limit), limit)
-        now = descend(state.progress, tau, jnp.maximum(enough, target), stop)
-        least = response.least_tau(equations, now.noise)
-        implied, middle = equations.implied_tau(now.r, tau, state.middle)
-        if fixed is not None:
-            implied = jnp.maximum(fixed, least)
-        tau_error = jnp.minimum(equations.tau_error(implied, tau), 1)
+        enough = jnp.where(s.is_mixing, 1.75, 1) * self.tolerance
+        now = self._descend(s, enough)
+        reading, record = (
+            self._read(now, s.tau, s.reading.middle),
+            s.descent_record.after(now.error),
+        )
+        s = s._replace(progress=now, reading=reading, descent_record=record)
 
-        u = now.r * (1 / tau)
-        blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
-        floor = 2 * norm(blur, equations.weights) / equations.scores(u)[1] + score_floor + 4 * eps
-        descent_record = state.descent_record.after(now.error)
         patience = jnp.where(now.error < 0.2, _PATIENCE, 3 * _PATIENCE)
         solved = (now.error <= enough) | (
-            (now.error <= floor) & (descent_record.stalls >= patience)
+            (now.error <= reading.floor) & (record.stalls >= patience)
         )
-        is_clear = (tau > 2 * least) & (tau_error > floor)
-        moves = solved | (is_clear & (now.error <= state.slack * tau_error))
+        s = s._replace(status=jnp.where(solved, self._verdict(s), s.status))
+        # A fit need not be exact to tell which way τ must go.
+        share = jnp.where(record.stalls >= _STUCK, 1e-3, s.slack)
+        moves = solved | (_is_far(s) & (now.error <= share * reading.tau_error))
+        drowned = (s.tau < reading.least / 4) & ~s.was_lifted & (self._fixed is None)
+        following = choose(drowned, self._lifted(s), choose(moves, self._moved(s), s))
+        return choose(self._continues(s), following, s)
 
-        tau_record = state.tau_record.after(tau_error)
-        bracket, proposal = state.bracket.advance(tau, tau - implied, max_stride)
-        at_floor = bracket.is_closed() & (tau_record.stalls >= _PATIENCE) & (tau_error <= 4 * floor)
+    def _descend(self, s: _Search, enough: Array) -> Progress:
+        reading, steps = s.reading, s.progress.steps
+        loose = jnp.where(_is_far(s), s.slack * reading.tau_error / 8, 0)
+        target = jnp.maximum(loose, jnp.minimum(reading.floor, reading.least / s.tau) / 16)
+        stop = jnp.where(s.progress.error <= reading.floor, steps + _BRIEF, self.limit)
+        return self.descend(
+            s.progress, s.tau, jnp.maximum(enough, target), jnp.minimum(stop, self.limit)
+        )
+
+    def _read(self, now: Progress, tau: Array, middle: Array) -> _Reading:
+        equations = self.equations
+        least = self.response.least_tau(equations, now.noise)
+        implied, middle = equations.implied_tau(now.r, tau, middle)
+        if self._fixed is not None:
+            implied = jnp.maximum(self._fixed, least)
+        blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
+        floor = 2 * norm(blur, equations.weights) / equations.scores(now.r * (1 / tau))[1]
+        tau_error = jnp.minimum(equations.tau_error(implied, tau), 1)
+        return _Reading(implied, tau_error, middle, least, floor + self.score_floor + 4 * self._eps)
+
+    def _verdict(self, s: _Search) -> Array:
+        """The status if the score equation holds. `MAX_ITER` means that τ is not yet right."""
+        tau, (implied, tau_error, _, least, floor) = s.tau, s.reading
+        converged, unfinished = jnp.int32(Status.CONVERGED), jnp.int32(Status.MAX_ITER)
+        if self._fixed is not None:
+            arrived = (tau == self._fixed) | ((self._fixed <= tau) & (tau <= 2 * least))
+            return jnp.where(arrived, converged, unfinished)
+        is_pinned = (s.bracket.high - s.bracket.low <= floor * tau) & (
+            s.tau_record.stalls >= _PATIENCE
+        )
+        balanced = (tau_error <= self.tolerance) | (is_pinned & (tau_error <= 4 * floor))
         # Rounding may hide the sign here, which is harmless if a τ not far above was too large.
         doubt = jnp.where(
-            state.bracket.high <= 2 * max_stride * least, jnp.minimum(floor, 0.125), 0
+            s.bracket.high <= 2 * self._max_stride * least, jnp.minimum(floor, 0.125), 0
         )
         collapsed = (tau <= 2 * least) & (implied <= tau * (1 + doubt))
-        if fixed is None:
-            balanced = (tau_error <= tolerance) | at_floor
-            status = jnp.where(solved & balanced, Status.CONVERGED, Status.MAX_ITER)
-            status = jnp.where(solved & collapsed, Status.ZERO_SCALE, status)
-        else:
-            balanced = (tau == fixed) | ((fixed <= tau) & (tau <= 2 * least))
-            status = jnp.where(solved & balanced, Status.CONVERGED, Status.MAX_ITER)
-            proposal = jnp.maximum(fixed, tau / 8)
+        return jnp.where(
+            collapsed, jnp.int32(Status.ZERO_SCALE), jnp.where(balanced, converged, unfinished)
+        )
+
+    def _extrapolated(self, s: _Search, tau: Array) -> Array:
+        """The fit at another τ. It is close to linear in τ, and exactly so as τ collapses."""
+        theta, share = s.progress.theta, (tau - s.tau) / (s.tau - s.bracket.last_x)
+        usable = (jnp.abs(share) <= 2) & (s.tau_record.best < jnp.inf) & (theta != 0)
+        return theta + jnp.where(usable, share * (theta - s.last_theta), 0)
+
+    def _moved(self, s: _Search) -> _Search:
+        tau, theta, (implied, tau_error, _, least, _) = s.tau, s.progress.theta, s.reading
+        bracket, proposal = s.bracket.advance(tau, tau - implied, self._max_stride)
+        width = (bracket.high - bracket.low) / tau
+        narrow = width <= jnp.maximum(self.tolerance / 8, 4 * self._eps)
+        # A bracket that closes on no root was misled by a loose descent: start it again.
+        misled = (narrow | (width <= 1e-3 * tau_error)) & (s.slack > 0)
+        proposal = jnp.where(misled, implied, proposal)
+        if self._fixed is not None:
+            proposal = jnp.maximum(self._fixed, tau / 8)
         proposal = jnp.maximum(proposal, least)
 
-        # A bracket that closes on no root was misled by a loose descent: start it again.
-        width = (bracket.high - bracket.low) / tau
-        narrow = width <= jnp.maximum(tolerance / 8, 4 * eps)
-        misled = (narrow | (width <= 1e-3 * tau_error)) & (state.slack > 0) & (fixed is None)
-        bracket = choose(misled, Bracket.open(tau, tau - implied), bracket)
-        proposal = jnp.where(misled, jnp.maximum(implied, least), proposal)
-
-        # The fit is close to linear in τ, and exactly so as τ collapses.
-        share = (proposal - tau) / (tau - state.bracket.last_x)
-        share = jnp.where((jnp.abs(share) <= 2) & (state.tau_record.best < jnp.inf), share, 0)
-        ahead = now.theta + jnp.where(now.theta == 0, 0, share * (now.theta - state.last_theta))
         # Where the fit jumps at one τ, every mixture of its two sides is a fit: bisect those.
-        low_theta = jnp.where(tau < implied, now.theta, state.low_theta)
-        high_theta = jnp.where(tau < implied, state.high_theta, now.theta)
-        mixing = narrow & ~misled
-        ahead = jnp.where(mixing, (low_theta + high_theta) / 2, ahead)
-
-        stayed = state._replace(
-            progress=now,
-            least=least,
-            floor=floor,
-            middle=middle,
-            tau_error=tau_error,
-            descent_record=descent_record,
-            status=status.astype(jnp.int32),
-        )
-        moved = stayed._replace(
-            progress=now._replace(theta=ahead),
+        mixing = narrow & ~misled & (self._fixed is None)
+        low, high = choose(tau < implied, (theta, s.high_theta), (s.low_theta, theta))
+        ahead = jnp.where(mixing, (low + high) / 2, self._extrapolated(s, proposal))
+        return s._replace(
+            progress=s.progress._replace(theta=ahead),
             tau=jnp.where(mixing, tau, proposal),
-            mixing=mixing,
-            bracket=bracket,
-            last_theta=now.theta,
-            low_theta=low_theta,
-            high_theta=high_theta,
-            slack=jnp.where(misled, 0, state.slack),
-            descent_record=fresh,
-            tau_record=tau_record,
+            bracket=choose(misled, Bracket.open(tau, tau - implied), bracket),
+            last_theta=theta,
+            low_theta=low,
+            high_theta=high,
+            descent_record=self._fresh,
+            tau_record=s.tau_record.after(tau_error),
+            slack=jnp.where(misled, 0, s.slack),
+            is_mixing=mixing,
         )
-        # A wild value that drags the fit can lift its rounding above τ. Come down from above it.
-        high = least * max_stride
-        lifted = stayed._replace(
-            tau=high,
-            floor=zero,
-            bracket=opened_at(high),
-            descent_record=fresh,
-            tau_record=fresh,
+
+    def _lifted(self, s: _Search) -> _Search:
+        """A wild value that drags the fit can lift its rounding above τ. Start again from above."""
+        tau = s.reading.least * self._max_stride
+        return s._replace(
+            tau=tau,
+            reading=s.reading._replace(floor=jnp.zeros_like(tau)),
+            bracket=self._opened_at(tau),
+            descent_record=self._fresh,
+            tau_record=self._fresh,
             was_lifted=jnp.asarray(True),
         )
-        unfinished = (status == Status.MAX_ITER) & (now.steps < limit)
-        is_drowned = (tau < least / 4) & ~state.was_lifted & (fixed is None)
-        return choose(unfinished & is_drowned, lifted, choose(unfinished & moves, moved, stayed))
 
-    def continues(state: _Search) -> Array:
-        has_steps = (state.progress.steps < limit) & ~jnp.isnan(state.progress.error)
-        return has_steps & (state.status == Status.MAX_ITER)
 
-    least = response.least_tau(equations, start.noise)
-    tau = jnp.maximum(first_tau, least)
-    first = _Search(
-        progress=start,
-        tau=tau,
-        least=least,
-        floor=zero,
-        middle=zero,
-        bracket=opened_at(tau),
-        last_theta=start.theta,
-        low_theta=start.theta,
-        high_theta=start.theta,
-        mixing=jnp.asarray(False),
-        was_lifted=jnp.asarray(False),
-        slack=zero + slack,
-        tau_error=zero + int(fixed is None),
-        descent_record=fresh,
-        tau_record=fresh,
-        status=jnp.int32(Status.MAX_ITER),
-    )
-    end = lax.while_loop(continues, step, first)
-    if equations.fixed_tau is not None:
-        return Calibrated(end.progress, equations.fixed_tau, end.tau, end.status)
-    reported = jnp.where(end.status == Status.ZERO_SCALE, 0, end.tau)
-    return Calibrated(end.progress, reported, end.tau, end.status)
+def _is_far(s: _Search) -> Array:
+    """Whether τ is wrong by more than rounding."""
+    return (s.tau > 2 * s.reading.least) & (s.reading.tau_error > s.reading.floor)

@@ -11,11 +11,12 @@ from jax import Array, lax
 from .._math.control import batch_max
 from .._math.losses import FAR, clip
 from .._math.rows import LARGE, dot, total
-from .calibration import Calibrated, Progress, Response, calibrate
+from .calibration import Calibrated, Calibration, Progress
 from .design import Design, Moments, Scaling
 from .equations import Equations, finite_tau
 from .problem import UNCERTIFIED, Problem, Settings, Solution, Stage, Status, without_dropped_rows
 from .proximal import Columns, Descent, Penalty, minimize
+from .response import Response
 from .safe import intercept_step, without_rounding
 
 T = TypeVar("T")
@@ -218,13 +219,19 @@ class Lasso:
             return Progress(theta, r, noise, jnp.max(violation) / rms, steps, memory)
 
         start = start._replace(steps=jnp.int32(0), error=jnp.ones_like(start.error))
-        tolerance = self.problem.tolerance
-        return calibrate(
-            descend, start, first_tau, equations, self.response, tolerance, limit, slack=0.1
+        search = Calibration(
+            descend, equations, self.response, self.problem.tolerance, limit, slack=0.1
         )
+        end = search.run(start, first_tau)
+        # A penalised slope needs a positive τ to hold it up. If rounding hid that τ, say so.
+        held_up = jnp.any((end.progress.theta != 0) & (threshold > 0))
+        lost = (end.status == Status.ZERO_SCALE) & end.was_drowned & held_up
+        return end._replace(status=jnp.where(lost, jnp.int32(Status.MAX_ITER), end.status))
 
     def stage(self, end: Calibrated) -> Stage:
-        standard = without_rounding(end, jnp.ones_like(self.strength), self.equations)
+        standard = without_rounding(
+            end, jnp.ones_like(self.strength), self.equations, self.response
+        )
         theta = (standard * self.scaling.inverse).at[0].add(self.response.origin)
         z, steps = self.equations.z, end.progress.steps
         status = end.status

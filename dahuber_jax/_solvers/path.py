@@ -37,7 +37,9 @@ class _Walk(NamedTuple):
     def begin(lasso: Lasso) -> "_Walk":
         start, tau = lasso.cold_start()
         far = jnp.full_like(tau, jnp.inf)
-        return _Walk(Calibrated(start, tau, tau, jnp.int32(0)), start.theta, far, far)
+        return _Walk(
+            Calibrated(start, tau, tau, jnp.int32(0), jnp.asarray(False)), start.theta, far, far
+        )
 
     def to(self, lasso: Lasso, penalty: Array) -> "_Walk":
         """Fit at the next penalty. Between kinks the path is a line, so start on that line."""

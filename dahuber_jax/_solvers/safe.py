@@ -5,11 +5,12 @@ from jax import Array
 
 from .._math.rows import dot, norm, total
 from .._math.whitening import rank_revealing_basis
-from .calibration import Calibrated, Progress, Response, calibrate
+from .calibration import Calibrated, Calibration, Progress
 from .descent import damped_curvatures, line_search, newton_direction
 from .design import Design, Moments, Scaling
 from .equations import Equations, finite_tau
 from .problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .response import Response
 
 _MAX_ITER = 500
 
@@ -28,10 +29,14 @@ def orthonormal_basis(
     return rank_revealing_basis(lambda T: design.gram(weights, T), scaling.matrix(), coarseness)
 
 
-def without_rounding(end: Calibrated, column_rms: Array, equations: Equations) -> Array:
-    """θ, where at zero scale a term below the last τ is exactly the 0 that ties call for."""
-    theta = end.progress.theta
-    negligible = jnp.abs(theta) * column_rms <= 2 * end.working_tau / equations.tau_per_score
+def without_rounding(
+    end: Calibrated, column_rms: Array, equations: Equations, response: Response
+) -> Array:
+    """θ, where at zero scale what is below the last τ is exactly the 0 that ties call for."""
+    theta, tau = end.progress.theta, end.working_tau / equations.tau_per_score
+    negligible = jnp.abs(theta) * column_rms <= 2 * tau
+    # Large terms may cancel to nothing, too.
+    negligible |= jnp.max(jnp.abs(response.y - end.progress.r)) <= 16 * tau
     return jnp.where((end.status == Status.ZERO_SCALE) & negligible, 0, theta)
 
 
@@ -80,18 +85,14 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
         first_tau = jnp.maximum(first_tau / 64, finite_tau(problem.tau, response.largest))
     column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
     theta = jnp.zeros_like(column_rms)
-    end = calibrate(
-        descend,
-        Progress(theta, *residuals(theta), jnp.ones_like(rank), jnp.int32(0)),
-        first_tau,
-        equations,
-        response,
-        problem.tolerance,
-        jnp.where(valid, problem.iteration_limit(_MAX_ITER), 0),
-        score_floor=2 * eps * jnp.linalg.norm(column_rms[:, None] * basis),
+    limit = jnp.where(valid, problem.iteration_limit(_MAX_ITER), 0)
+    floor = 2 * eps * jnp.linalg.norm(column_rms[:, None] * basis)
+    search = Calibration(descend, equations, response, problem.tolerance, limit, score_floor=floor)
+    end = search.run(
+        Progress(theta, *residuals(theta), jnp.ones_like(rank), jnp.int32(0)), first_tau
     )
 
-    theta = without_rounding(end, column_rms, equations)
+    theta = without_rounding(end, column_rms, equations, response)
     deficient = rank < design.width - (not design.intercept)
     status = jnp.maximum(end.status, jnp.where(deficient, Status.RANK_DEFICIENT, 0))
     stage = Stage(
