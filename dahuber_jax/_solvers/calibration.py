@@ -40,6 +40,7 @@ class Calibrated(NamedTuple):
     tau: Array
     working_tau: Array
     status: Array
+    theta_at_zero: Array  # Where θ heads as τ → 0, if the last two fits are on its final line.
     was_drowned: Array  # Whether the fit grew so large that its rounding passed τ.
 
 
@@ -121,15 +122,11 @@ class Calibration:
             was_lifted=no,
         )
         end = lax.while_loop(self._continues, self._step, first)
-        if self.equations.fixed_tau is not None:
-            return Calibrated(end.progress, self.equations.fixed_tau, end.tau, end.status, no)
-        collapsed = end.status == Status.ZERO_SCALE
-        limit = end.progress._replace(
-            theta=self._extrapolated(end, jnp.where(collapsed, 0, end.tau))
-        )
-        return Calibrated(
-            limit, jnp.where(collapsed, 0, end.tau), end.tau, end.status, end.was_lifted
-        )
+        reported = self.equations.fixed_tau
+        if reported is None:
+            reported = jnp.where(end.status == Status.ZERO_SCALE, 0, end.tau)
+        at_zero = self._extrapolated(end, zero)
+        return Calibrated(end.progress, reported, end.tau, end.status, at_zero, end.was_lifted)
 
     @property
     def _eps(self) -> float:

@@ -38,7 +38,10 @@ class _Walk(NamedTuple):
         start, tau = lasso.cold_start()
         far = jnp.full_like(tau, jnp.inf)
         return _Walk(
-            Calibrated(start, tau, tau, jnp.int32(0), jnp.asarray(False)), start.theta, far, far
+            Calibrated(start, tau, tau, jnp.int32(0), start.theta, jnp.asarray(False)),
+            start.theta,
+            far,
+            far,
         )
 
     def to(self, lasso: Lasso, penalty: Array) -> "_Walk":

@@ -92,6 +92,11 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
         Progress(theta, *residuals(theta), jnp.ones_like(rank), jnp.int32(0)), first_tau
     )
 
+    # The last τ is not quite 0. Go the rest of the way, if that is as short as it should be.
+    rest = jnp.max(jnp.abs(design.fitted(end.theta_at_zero - end.progress.theta)))
+    finishes = (end.status == Status.ZERO_SCALE) & (rest <= 8 * end.working_tau)
+    theta = jnp.where(finishes, end.theta_at_zero, end.progress.theta)
+    end = end._replace(progress=end.progress._replace(theta=theta))
     theta = without_rounding(end, column_rms, equations, response)
     deficient = rank < design.width - (not design.intercept)
     status = jnp.maximum(end.status, jnp.where(deficient, Status.RANK_DEFICIENT, 0))
