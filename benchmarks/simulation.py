@@ -21,7 +21,7 @@ def regression(key):
     design_key, noise_key = jax.random.split(key)
     X = dh.distributions.normal(design_key, (500, 5))
     return dh.huber_regression(
-        X, X.sum(1) + dh.distributions.student_t(noise_key, (500,), 2.5)
+        X, X @ np.ones(5) + dh.distributions.student_t(noise_key, (500,), 2.5)
     ).coef
 
 

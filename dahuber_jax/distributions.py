@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import betaln
 
+from ._math import control
 from ._math.precision import is_traced
 
 __all__ = ["lognormal", "normal", "pareto", "skewed_t", "student_t"]
@@ -31,14 +32,20 @@ def _parameter(
     return jnp.where(in_range(value), value, jnp.nan)
 
 
-def _uniforms(key: Array, shape: Shape, count: int, dtype: Any) -> Array:
-    """`count` arrays in (0, 1]. They are finest near 0, which the samplers map to the tail."""
-    dtype = jnp.result_type(dtype)
-    shape = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
-    width = 64 if dtype == jnp.float64 else 32
-    bits = jax.random.bits(key, (count, *shape), jnp.dtype(f"uint{width}"))
-    whole = (bits >> 1).astype(f"int{width}").astype(f"float{width}")
-    return (whole + 0.5) * 2.0 ** (1 - width)
+def _as_tuple(shape: Shape) -> tuple[int, ...]:
+    return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
+
+
+def _uniforms(key: Array, shape: Shape, dtype: Any) -> tuple[Array, Array]:
+    """Two arrays in (0, 1], for a radius and an angle. The first is finest near 0, in the tail."""
+    if jnp.result_type(dtype) == jnp.float64:
+        # Random bits are most of the cost, so the two share 64 of them.
+        bits = jax.random.bits(key, _as_tuple(shape), jnp.uint64)
+        radial, angular = (v.astype(jnp.int64).astype(float) for v in (bits >> 24, bits % 2**24))
+        return (radial + 0.5) * 2.0**-40, (angular + 0.5) * 2.0**-24
+    bits = jax.random.bits(key, (2, *_as_tuple(shape)), jnp.uint32)
+    radial, angular = ((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+    return radial, angular
 
 
 def _sine(uniform: Array) -> Array:
@@ -53,15 +60,23 @@ def _sine(uniform: Array) -> Array:
 def _bailey(radial: Array, angular: Array, df: Array) -> Array:
     """Student's t from two uniforms: a radius of the bivariate t, times the sine of an angle."""
     df = jnp.minimum(df, 1e12)
-    return jnp.sqrt(df * jnp.expm1(-2 / df * jnp.log(radial))) * _sine(angular)
+    df, power = (jnp.broadcast_to(v, radial.shape) for v in (df, -2 / df))
+    return jnp.sqrt(df * jnp.expm1(power * jnp.log(radial))) * _sine(angular)
 
 
 def normal(key: Array, shape: Shape, sigma: Any = 1.0, *, dtype: Any = float) -> Array:
     """Normal draws with standard deviation `sigma`."""
-    shape = (shape,) if isinstance(shape, int | np.integer) else shape
-    draws = jax.random.normal(key, shape, jnp.result_type(dtype))
+    # By Box and Muller's transform, which gives two draws for one logarithm.
+    size = math.prod(_as_tuple(shape))
+    radial, angular = _uniforms(key, (1, (size + 1) // 2), dtype)
+
+    def transformed() -> Array:
+        turn = angular + jnp.asarray([[0], [0.25]], angular.dtype)
+        return jnp.sqrt(-2 * jnp.log(radial)) * _sine(jnp.abs(2 * (turn - jnp.floor(turn)) - 1))
+
+    draws = control.stored(transformed, after=radial).ravel()[:size].reshape(shape)
     sigma = _parameter("sigma", sigma, lambda v: v >= 0, "0 or more", draws.dtype)
-    return jnp.broadcast_to(sigma, draws.shape) * draws
+    return jnp.asarray(jnp.broadcast_to(sigma, draws.shape) * draws, jnp.result_type(dtype))
 
 
 def student_t(key: Array, shape: Shape, df: Any, *, dtype: Any = float) -> Array:
@@ -71,11 +86,9 @@ def student_t(key: Array, shape: Shape, df: Any, *, dtype: Any = float) -> Array
     >>> dh.distributions.student_t(jax.random.key(0), (4, 100), 2.5).shape
     (4, 100)
     """
-    radial, angular = _uniforms(key, shape, 2, dtype)
+    radial, angular = _uniforms(key, shape, dtype)
     df = _parameter("df", df, lambda v: v > 0, "positive", radial.dtype)
-    return _bailey(radial, angular, jnp.broadcast_to(df, radial.shape)).astype(
-        jnp.result_type(dtype)
-    )
+    return jnp.asarray(_bailey(radial, angular, df), jnp.result_type(dtype))
 
 
 def lognormal(key: Array, shape: Shape, sigma: Any = 1.0, *, dtype: Any = float) -> Array:
@@ -88,12 +101,14 @@ def lognormal(key: Array, shape: Shape, sigma: Any = 1.0, *, dtype: Any = float)
 
 def pareto(key: Array, shape: Shape, alpha: Any = 2.0, *, dtype: Any = float) -> Array:
     """The Pareto law with P(X > x) = x^−alpha for x ≥ 1, less its mean."""
-    (uniform,) = _uniforms(key, shape, 1, dtype)
+    uniform = _uniforms(key, shape, dtype)[0]
     alpha = _parameter(
         "alpha", alpha, lambda v: v > 1, "above 1 for a mean to exist", uniform.dtype
     )
     alpha = jnp.broadcast_to(alpha, uniform.shape)
-    return (jnp.exp(-jnp.log(uniform) / alpha) - alpha / (alpha - 1)).astype(jnp.result_type(dtype))
+    return jnp.asarray(
+        jnp.exp(-jnp.log(uniform) / alpha) - alpha / (alpha - 1), jnp.result_type(dtype)
+    )
 
 
 def skewed_t(
@@ -105,8 +120,9 @@ def skewed_t(
     for positive x and 1 − skew for negative x. So skew 0 and power 2 give Student's t. Any other
     power needs gamma draws, which are about 30 times slower on a CPU.
     """
-    uniform_key, *gamma_keys = jax.random.split(key, 3)
-    radial, angular, side = _uniforms(uniform_key, shape, 3, dtype)
+    size_key, side_key, *gamma_keys = jax.random.split(key, 4)
+    radial, angular = _uniforms(size_key, shape, dtype)
+    side = jax.random.uniform(side_key, radial.shape, radial.dtype)
     is_square = not is_traced(power) and np.all(np.asarray(power) == 2)
     df = _parameter("df", df, lambda v: (v > 1) & (v < np.inf), "finite, and above 1", side.dtype)
     skew = _parameter("skew", skew, lambda v: abs(v) < 1, "between −1 and 1", side.dtype)
@@ -123,4 +139,4 @@ def skewed_t(
         top, bottom = map(jax.random.loggamma, gamma_keys, (1 / power, df / power))
         size = jnp.exp((jnp.log(df) + (top - bottom).astype(side.dtype)) / power)
     draws = size * jnp.where(2 * side < 1 + skew, skew + 1, skew - 1) - 2 * skew * mean
-    return draws.astype(jnp.result_type(dtype))
+    return jnp.asarray(draws, jnp.result_type(dtype))

@@ -41,3 +41,16 @@ def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.cond(
         in_any_member(condition), lambda: choose(condition, compute(), otherwise), lambda: otherwise
     )
+
+
+def stored(compute: Callable[[], Array], after: Array) -> Array:
+    """`compute()`, written to memory once. `after` is any array that it reads, free of NaN.
+
+    On a CPU, XLA would repeat long arithmetic inside every operation that reads the result. It
+    cannot move work out of a branch, so this puts it in one that is always taken.
+    """
+    if not on_cpu() or after.size == 0:
+        return compute()
+    result = jax.eval_shape(compute)
+    is_taken = in_any_member(~jnp.isnan(after.ravel()[0]))
+    return lax.cond(is_taken, compute, lambda: jnp.zeros(result.shape, result.dtype))

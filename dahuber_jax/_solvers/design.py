@@ -55,8 +55,10 @@ class Design:
         return Design.of(jnp.zeros((len(y), 0), y.dtype), None, True)
 
     def copied(self) -> "Design":
-        centered = self.X - self.center[None, :]
-        return dataclasses.replace(self, centered=centered.T if self._transposed else centered)
+        centered = (
+            self.X.T - self.center[:, None] if self._transposed else self.X - self.center[None, :]
+        )
+        return dataclasses.replace(self, centered=centered)
 
     def with_spread(self, deviation: Array, tolerance: Array) -> "Design":
         """The design, free to skip centring if its offsets cost far less than `tolerance`."""

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .._math.control import when
 from .._math.losses import FAR, clip
-from .._math.rows import dot, total, weigh
+from .._math.rows import LARGE, dot, total, weigh
 from .._math.whitening import cholesky_basis, rank_revealing_basis
 from .design import Design, Scaling
 from .equations import Equations
@@ -65,8 +65,10 @@ def hessian_basis(
 ) -> Array:
     """T such that TTᵀ is the pseudo-inverse of the Hessian, on the `used` columns."""
 
+    streamed = design if design.X.size <= LARGE else dataclasses.replace(design, centered=None)
+
     def hessian_in(basis: Array | None) -> Array:
-        gram = design.gram(curvatures, basis)
+        gram = streamed.gram(curvatures, basis)
         if ridge is None:
             return gram
         root = jnp.diag(ridge) if basis is None else ridge[:, None] * basis
