@@ -113,7 +113,7 @@ def test_the_automatic_penalty_is_near_the_best_and_free_of_units():
 def test_the_automatic_penalty_with_no_signal_or_no_noise(rng):
     X = wide(batch=(20,))[0]
     fit = dh.huber_lasso(X, rng.standard_t(2, (20, 60)))
-    assert np.count_nonzero(fit.coef) < 20
+    assert fit.coef.any(axis=1).mean() <= 0.15
     assert_close(dh.huber_lasso(X, 3 * X[..., 0]).coef[:, 0], 3, 1e-4)
     with silence():
         assert not dh.huber_lasso(X, np.ones((20, 60))).coef.any()

@@ -24,7 +24,9 @@ _BLOCK_BYTES = 2**21
 _ALIGNMENT = 64  # JAX reads a CPU array in place only at this alignment.
 
 # JAX 0.10 still has its older code generator, which compiles in 60% of the time.
-COMPILER_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+COMPILER_OPTIONS: dict[str, Any] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
 _sweep = jax.jit(sweep, static_argnums=(0, 1), compiler_options=COMPILER_OPTIONS)
 
 

@@ -44,7 +44,7 @@ def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
 
 
 def stored(compute: Callable[[], Array], after: Array) -> Array:
-    """`compute()`, written to memory once. `after` is any array that it reads, free of NaN.
+    """`compute()`, written to memory once. `after` is any array that it reads.
 
     On a CPU, XLA would repeat long arithmetic inside every operation that reads the result. It
     cannot move work out of a branch, so this puts it in one that is always taken.
@@ -52,5 +52,6 @@ def stored(compute: Callable[[], Array], after: Array) -> Array:
     if not on_cpu() or after.size == 0:
         return compute()
     result = jax.eval_shape(compute)
-    is_taken = in_any_member(~jnp.isnan(after.ravel()[0]))
+    first = after.ravel()[0]
+    is_taken = in_any_member(jnp.isnan(first) | (first == first))
     return lax.cond(is_taken, compute, lambda: jnp.zeros(result.shape, result.dtype))

@@ -107,6 +107,11 @@ class _BuiltIn(Loss):
         return self.name  # Copies and pickles stay the one object, and share its compiled code.
 
 
+class _LogCosh(_BuiltIn):
+    def unit_curvature(self, u: Array) -> Array:
+        return 1 - jnp.tanh(u) ** 2  # Solvers have the tanh at hand, and need no digits far out.
+
+
 def _slope(function: UnitFunction, u: Array) -> Array:
     return jax.jvp(function, (u,), (jnp.ones_like(u),))[1]
 
@@ -130,7 +135,7 @@ def _score(loss: Loss, r: Array, tau: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _curvature(loss: Loss, r: Array, tau: Array) -> Array:
     u = _ratio(r, tau)[0]
-    return jnp.where(jnp.isnan(u), u, loss.unit_curvature(u))
+    return jnp.where(jnp.isnan(u), u, Loss.unit_curvature(loss, u))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -189,7 +194,7 @@ pseudo_huber_1 = _BuiltIn(
     lambda u: _inverse_hypot(u) ** 3,
     name="pseudo_huber_1",
 )
-pseudo_huber_2 = _BuiltIn(_log_cosh, jnp.tanh, _squared_sech, name="pseudo_huber_2")
+pseudo_huber_2 = _LogCosh(_log_cosh, jnp.tanh, _squared_sech, name="pseudo_huber_2")
 smoothed_huber_1 = _spliced(
     "smoothed_huber_1",
     1.0,

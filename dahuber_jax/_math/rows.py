@@ -41,6 +41,11 @@ def column_sums(rows: Array) -> Array:
     return jnp.sum(rows, axis=0)
 
 
+def product_total(a: Array, b: Array, weights: Array | None) -> Array:
+    """`total(a * b, weights)`, in the form that XLA sums over a batch without storing it."""
+    return jnp.sum(weigh(a * b, weights))
+
+
 def norm(values: Array, weights: Array | None = None) -> Array:
     return jnp.sqrt(total(values * values, weights))
 

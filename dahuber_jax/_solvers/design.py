@@ -48,17 +48,25 @@ class Design:
     def of(X: Array, weights: Array | None, intercept: bool, copy: bool = True) -> "Design":
         center = typical_row(X, weights) if intercept else jnp.zeros(X.shape[1], X.dtype)
         design = Design(X, lax.stop_gradient(center), intercept)
-        return design.copied() if copy and X.size <= LARGE else design
+        if not copy or X.size > LARGE:
+            return design
+        if not design._transposed:
+            return design.copied()
+        # Left alone, XLA transposes again for each product.
+        flat = control.stored(lambda: jnp.ravel(design._centered()), after=center)
+        return dataclasses.replace(design, centered=flat.reshape(X.shape[::-1]))
 
     @staticmethod
     def of_mean(y: Array) -> "Design":
         return Design.of(jnp.zeros((len(y), 0), y.dtype), None, True)
 
     def copied(self) -> "Design":
-        centered = (
-            self.X.T - self.center[:, None] if self._transposed else self.X - self.center[None, :]
-        )
-        return dataclasses.replace(self, centered=centered)
+        return dataclasses.replace(self, centered=self._centered())
+
+    def _centered(self) -> Array:
+        if self._transposed:
+            return self.X.T - self.center[:, None]
+        return self.X - self.center[None, :]
 
     def with_spread(self, deviation: Array, tolerance: Array) -> "Design":
         """The design, free to skip centring if its offsets cost far less than `tolerance`."""

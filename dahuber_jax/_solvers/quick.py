@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._math.control import choose, when
 from .._math.losses import FAR, Loss, huber
-from .._math.rows import count, dot, norm, reduce_rows, total, typical_row, weigh
+from .._math.rows import count, dot, norm, product_total, reduce_rows, total, typical_row, weigh
 from .._math.tau import newton_step
 from .._math.whitening import cholesky_basis
 from .design import Design
@@ -52,24 +52,26 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
     limit = jnp.minimum(problem.iteration_limit(_MEAN_PASSES), _MEAN_PASSES)
 
     def moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
-        return total(x - origin, weights), total((x - origin) ** 2, weights)
+        return total(x - origin, weights), product_total(x - origin, x - origin, weights)
 
     def step(state: Any) -> Any:
         mean, tau, _, _, passes = state
 
-        def sums(x: Array, weights: Array | None) -> list[Array]:
+        def sums(x: Array, weights: Array | None) -> tuple[list[Array], list[Array]]:
             u = (x - origin - mean) * (1 / tau)
             outside = jnp.abs(u) > 1
             inside, score = jnp.where(outside, 0, u), loss.unit_score(u)
-            terms = [inside, inside * inside, outside.astype(x.dtype), score]
+            terms, products = [inside, outside.astype(x.dtype), score], [(inside, inside)]
             if loss is not huber:
                 curvature = loss.unit_curvature(u)
-                terms += [curvature, curvature * u, score * score]
-            return [total(term, weights) for term in terms]
+                terms, products = [*terms, curvature], [*products, (curvature, u), (score, score)]
+            return [total(v, weights) for v in terms], [
+                product_total(*p, weights) for p in products
+            ]
 
-        linear, square, outside, score, *rest = reduce_rows(sums, x, weights)
+        (linear, outside, score, *rest), (square, *more) = reduce_rows(sums, x, weights)
         inside = n - outside
-        curvature, moment, power = rest or (inside, linear, square + outside)
+        curvature, moment, power = rest + more or (inside, linear, square + outside)
         error = jnp.abs(score) / jnp.sqrt(n * power)
 
         # The score equation makes the move a + b·ratio, in units of τ, where τ grows by `ratio`.

@@ -17,8 +17,10 @@ from .replication import Replication
 # The first replication of a block, its length, and its results at each point of the grid.
 Block = tuple[int, int, list[list[np.ndarray]]]
 
-# Sampling is arithmetic, which the widest vectors speed up by half.
-_OPTIONS = {**COMPILER_OPTIONS, "xla_cpu_prefer_vector_width": 512}
+_OPTIONS = COMPILER_OPTIONS | {
+    "xla_cpu_prefer_vector_width": 512,  # Sampling is arithmetic, which this speeds up by half.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # Each core has a block of its own.
+}
 _run_block = jax.jit(Replication.block, static_argnums=0, compiler_options=_OPTIONS)
 
 
