@@ -189,6 +189,12 @@ def test_jax_in_gives_jax_out_without_losing_digits():
         assert_close(predictions, expected.predict(X), 1e-3)
 
 
+def test_traced_integers_keep_their_digits():
+    ticks = np.int32(10 * X)
+    slopes = jax.jit(lambda X: dh.huber_regression(X, Y).coef)(ticks + 1_700_000_000)
+    assert_close(slopes, dh.huber_regression(ticks, Y).coef, 1e-4)
+
+
 def test_concrete_data_inside_a_trace_keeps_its_precision():
     @jax.jit
     def centered(scale):

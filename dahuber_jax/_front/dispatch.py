@@ -1,6 +1,5 @@
 """The route from checked input to a fit: where it is solved, in what precision, and as what."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from .._math.precision import host_dtype, jax_dtype
 from .._solvers.problem import Problem, Settings, Solution
 from .data import check_batch_shapes
 from .host import is_off_host, solve_on_host
+from .narrowing import narrowed
 from .reporting import warn_of
 from .solvers import TRUNCATION, Solver
 from .traced import solve_traced
@@ -19,27 +19,12 @@ from .traced import solve_traced
 T = TypeVar("T")
 
 
-def loses_digits(array: Any, dtype: np.dtype) -> bool:
-    return isinstance(array, np.ndarray) and host_dtype(array).itemsize > dtype.itemsize
-
-
-def narrowing_origin(array: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
-    """A typical value along `axis`, exact in `dtype`, to subtract before narrowing to it."""
-    sample = np.moveaxis(array, axis, 0)[:: max(1, array.shape[axis] // 101)].astype(np.float64)
-    with warnings.catch_warnings(action="ignore"):  # A slice may be all NaN.
-        origin = np.nanmedian(sample, axis=0).astype(dtype)
-    return np.where(np.isfinite(origin), origin, 0)
-
-
 def _solve_in_jax(solver: Solver, settings: Settings, problem: Problem, dtype: Any) -> Solution:
     X_origin = y_origin = None
     if settings.fit_intercept and solver is not TRUNCATION:
-        if loses_digits(problem.X, dtype):
-            X_origin = narrowing_origin(problem.X, -2, dtype)
-            problem = problem._replace(X=problem.X - X_origin[..., None, :].astype(np.float64))
-        if loses_digits(problem.y, dtype):
-            y_origin = narrowing_origin(problem.y, -1, dtype)
-            problem = problem._replace(y=problem.y - y_origin[..., None].astype(np.float64))
+        y, y_origin = narrowed(problem.y, -1, dtype)
+        X, X_origin = (None, None) if problem.X is None else narrowed(problem.X, -2, dtype)
+        problem = problem._replace(y=y, X=X)
     problem = jax.tree.map(lambda value: jnp.asarray(value, dtype), problem)
     solution = solve_traced(solver, settings, problem)
     return _moved_back(solution, X_origin, y_origin, is_path=settings.grid_size > 0)

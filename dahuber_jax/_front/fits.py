@@ -14,7 +14,7 @@ from .._math.precision import jax_dtype
 from .._math.rows import dot
 from .._solvers.problem import Settings, Solution, Status
 from .arrays import as_array, in_column_order, mask_of, namespace
-from .dispatch import loses_digits, narrowing_origin
+from .narrowing import narrowed
 
 _STATIC = {"static": True}
 
@@ -145,13 +145,11 @@ def offsets(X: Any, center: Any) -> Any:
     if namespace(X, center) is np:
         return X - center[..., None, :]
     dtype = jax_dtype(X, center)
-    if loses_digits(X, dtype):
-        origin = narrowing_origin(X, -2, dtype)
-        X = X - origin[..., None, :].astype(np.float64)
+    X, origin = narrowed(X, -2, dtype)
+    center = jnp.asarray(center, dtype)
+    if origin is not None:
         center = jnp.subtract(*jnp.broadcast_arrays(center, origin))
-    return jnp.subtract(
-        *jnp.broadcast_arrays(jnp.asarray(X, dtype), jnp.asarray(center, dtype)[..., None, :])
-    )
+    return jnp.subtract(*jnp.broadcast_arrays(X, center[..., None, :]))
 
 
 def _linear(X: Any, center: Any, coef: Any, level: Any) -> Any:

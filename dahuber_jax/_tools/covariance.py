@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from .._front.arrays import namespace
 from .._front.data import rows_problem
-from .._front.dispatch import loses_digits, narrowing_origin
 from .._front.estimators import huber_mean
 from .._front.host import is_off_host
+from .._front.narrowing import narrowed
 from .._front.options import as_loss, check_choice
 from .._front.reporting import quietly, warn_of
 from .._math.factorizations import eigh
@@ -207,9 +207,8 @@ def huber_cov(
 
     if is_off_host(X) or is_off_host(weights):
         dtype = jax_dtype(X)
-        origin = narrowing_origin(X, -2, dtype) if loses_digits(X, dtype) else None
-        X = X if origin is None else X - origin[..., None, :].astype(np.float64)
-        fit = _in_jax(*jax.tree.map(lambda v: jnp.asarray(v, dtype), (X, weights)), *options)
+        X, origin = narrowed(X, -2, dtype)
+        fit = _in_jax(X, None if weights is None else jnp.asarray(weights, dtype), *options)
         if origin is not None:
             fit = dataclasses.replace(fit, mean=fit.mean + jnp.broadcast_to(origin, fit.mean.shape))
     else:
