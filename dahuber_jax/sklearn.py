@@ -86,6 +86,9 @@ def _lasso_arguments(X: np.ndarray, y: np.ndarray, sample_weight: Any, options: 
     X, weights = _padded(X, sample_weight, _roomy(d, 32) - d)
     factor = None if factor is None else np.pad(factor, (0, X.shape[1] - d))
     y = np.pad(y, (0, len(X) - len(y)))
+    # scikit-learn expects weights and repeated rows to agree to 1e-7 in each prediction.
+    if options["tol"] is None and X.dtype == np.float64:
+        options = options | {"tol": 1e-10}
     return options | {"X": X, "y": y, "weights": weights, "penalty_factor": factor}
 
 

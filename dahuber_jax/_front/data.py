@@ -54,7 +54,10 @@ def _with_weights(problem: Problem, weights: Any, masked: list[Any], nan_policy:
             # Complete data keeps the unweighted program, and a shared X stays shared.
             dropped += [rows for rows in missing if is_traced(rows) or np.any(np.asarray(rows))]
     for rows in dropped:
-        weights = ~rows if weights is None else namespace(rows, weights).where(rows, 0, weights)
+        if weights is None:
+            weights = ~rows
+        else:
+            weights = namespace(rows, weights).where(rows, np.zeros((), weights.dtype), weights)
     if nan_policy == "raise":
         if is_traced(weights, *missing):
             raise ValueError("`nan_policy='raise'` needs concrete data. Check `.status` instead.")

@@ -184,7 +184,8 @@ def huber_lasso_cv(
         given = {name: per_fold(name, value) for name, value in given.items()}
         fits = huber_lasso_path(X, y, weights=counted(trains), **given, **options)
         # Two steps are judged on their slopes, by the residuals that those were fitted to.
-        r = y[..., None, :] - dataclasses.replace(fits, level=fits.first_level).predict(X)
+        fitted = dataclasses.replace(fits, level=fits.first_level).predict(X)
+        r = namespace(y).broadcast_to(y[..., None, :], fitted.shape) - fitted
         scores, stderr, tau = _scores(r.swapaxes(-3, -2), counted(tests), fits)
 
         best = xp.argmin(scores, axis=-1, keepdims=True)
