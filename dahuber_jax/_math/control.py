@@ -15,6 +15,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def may_be_sharded() -> bool:
+    """Whether rows may lie on several devices, where slicing or flattening would gather them."""
+    return jax.device_count() > 1
+
+
 @jax.custom_batching.custom_vmap
 def batch_max(value: Array) -> Array:
     """The largest `value` in any enclosing `vmap`, as one unbatched scalar."""

@@ -77,8 +77,7 @@ def typical_row(rows: Array, weights: Array | None) -> Array:
 
 
 def _block_length(rows: Array, least: int) -> int:
-    # Slicing would gather rows that are sharded over devices.
-    if rows.size <= LARGE or not control.on_cpu() or jax.device_count() > 1:
+    if rows.size <= LARGE or not control.on_cpu() or control.may_be_sharded():
         return len(rows)
     fitting = _BLOCK // math.prod(rows.shape[1:])
     return min(len(rows), least if fitting <= 64 else max(least, fitting))

@@ -50,7 +50,7 @@ class Design:
         design = Design(X, lax.stop_gradient(center), intercept)
         if not copy or X.size > LARGE:
             return design
-        if not design._transposed:
+        if not design._transposed or control.may_be_sharded():
             return design.copied()
         # Left alone, XLA transposes again for each product.
         flat = control.stored(lambda: jnp.ravel(design._centered()), after=center)

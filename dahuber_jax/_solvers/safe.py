@@ -36,7 +36,8 @@ def without_rounding(
     theta, tau = end.progress.theta, end.working_tau / equations.tau_per_score
     negligible = jnp.abs(theta) * column_rms <= 2 * tau
     # Large terms may cancel to nothing, too.
-    negligible |= jnp.max(jnp.abs(response.y - end.progress.r)) <= 16 * tau
+    fitted = jnp.max(jnp.abs(response.y - end.progress.r))
+    negligible |= fitted <= jnp.minimum(16 * tau, response.finest / 64)
     return jnp.where((end.status == Status.ZERO_SCALE) & negligible, 0, theta)
 
 
