@@ -65,7 +65,7 @@ class _Reading(NamedTuple):
     tau_error: Array
     middle: Array
     least: Array  # The smallest τ that rounding allows.
-    floor: Array  # The rounding of the score equation's error.
+    floor: Array  # The relative error that the residuals' rounding gives the equations.
 
 
 class _Search(NamedTuple):
@@ -155,7 +155,9 @@ class Calibration:
 
     def _step(self, s: _Search) -> _Search:
         # Mixtures of two fits may use the tolerance's reserve, or descent would undo the mixing.
-        enough = jnp.where(s.is_mixing, 1.75, 1) * self.tolerance
+        enough = jnp.where(
+            s.is_mixing, jnp.maximum(1.75 * self.tolerance, self.score_floor), self.tolerance
+        )
         now = self._descend(s, enough)
         reading, record = (
             self._read(now, s.tau, s.reading.middle),
@@ -164,12 +166,17 @@ class Calibration:
         s = s._replace(progress=now, reading=reading, descent_record=record)
 
         patience = jnp.where(now.error < 0.2, _PATIENCE, 3 * _PATIENCE)
-        solved = (now.error <= enough) | (
-            (now.error <= reading.floor) & (record.stalls >= patience)
+        stalled = (now.error <= reading.floor + self.score_floor) & (record.stalls >= patience)
+        stuck, verdict = record.stalls >= _STUCK, self._verdict(s)
+        # At the last τ of a collapse, a step that would finish the fit can be too small to take.
+        solved = (
+            (now.error <= enough)
+            | stalled
+            | (stuck & (now.error <= 1e-3) & (verdict == Status.ZERO_SCALE))
         )
-        s = s._replace(status=jnp.where(solved, self._verdict(s), s.status))
+        s = s._replace(status=jnp.where(solved, verdict, s.status))
         # A fit need not be exact to tell which way τ must go.
-        share = jnp.where(record.stalls >= _STUCK, 1e-3, s.slack)
+        share = jnp.where(stuck, 1e-3, s.slack)
         moves = solved | (_is_far(s) & (now.error <= share * reading.tau_error))
         drowned = (s.tau < reading.least / 4) & ~s.was_lifted & (self._fixed is None)
         following = choose(drowned, self._lifted(s), choose(moves, self._moved(s), s))
@@ -193,7 +200,7 @@ class Calibration:
         blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
         floor = 2 * norm(blur, equations.weights) / equations.scores(now.r * (1 / tau))[1]
         tau_error = jnp.minimum(equations.tau_error(implied, tau), 1)
-        return _Reading(implied, tau_error, middle, least, floor + self.score_floor + 4 * self._eps)
+        return _Reading(implied, tau_error, middle, least, floor + 4 * self._eps)
 
     def _verdict(self, s: _Search) -> Array:
         """The status if the score equation holds. `MAX_ITER` means that τ is not yet right."""
