@@ -126,13 +126,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--problems", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--estimators", nargs="+", choices=ESTIMATORS, default=ESTIMATORS)
     arguments = parser.parse_args()
-    rng = np.random.default_rng(arguments.seed)
+
     columns = ["problems", *(status.name for status in dh.Status), "false claims", "NaN"]
     print(f"{'':16}" + "".join(f"{name:>16}" for name in columns))
 
     everything = collections.Counter()
-    for estimator in ESTIMATORS:
+    for estimator in arguments.estimators:
+        rng = np.random.default_rng([arguments.seed, ESTIMATORS.index(estimator)])
         share, shapes = PLAN[estimator]
         cells = list(itertools.product(certificate.SCORES, (np.float64, np.float32)))
         counts = collections.Counter()

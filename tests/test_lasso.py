@@ -119,6 +119,14 @@ def test_the_automatic_penalty_with_no_signal_or_no_noise(rng):
         assert not dh.huber_lasso(X, np.ones((20, 60))).coef.any()
 
 
+def test_float32_keeps_tau_when_a_wild_value_is_fitted_exactly():
+    X, y = (np.float32(a) for a in wide())
+    y[0] = 1e9
+    narrow, full = (dh.huber_lasso(X.astype(t), y.astype(t), 1e-3) for t in (np.float32, float))
+    assert narrow.tau.dtype == np.float32
+    assert_same_fit(narrow, full, 1e-3)
+
+
 def test_a_large_x_is_not_copied():
     X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(500, 20_000), (500,)])
     program = jax.jit(lambda X, y: dh.huber_lasso(X, y, 0.1).coef).lower(X, y).compile()

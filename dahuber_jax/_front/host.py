@@ -143,22 +143,23 @@ def solve_on_host(solver: Solver, settings: Settings, problem: Problem, dtype: n
     problem = Problem(*(value if value is None else np.asarray(value) for value in problem))
     shapes = batch_shapes(problem)
     batch = np.broadcast_shapes(*shapes.values()) if shapes else ()
-    shared = {
-        name: _staged(value.reshape(value.shape[len(shapes.get(name, ())) :]), dtype)
-        for name, value in zip(problem._fields, problem, strict=True)
-        if value is not None and math.prod(shapes.get(name, ())) == 1
-    }
-    problem = problem._replace(**shared)
 
-    def solve(step: Pass, chosen: np.ndarray | None = None) -> Packed:
+    def solve(step: Pass, dtype: np.dtype, chosen: np.ndarray | None = None) -> Packed:
+        shared = {
+            name: _staged(value.reshape(value.shape[len(shapes.get(name, ())) :]), dtype)
+            for name, value in zip(problem._fields, problem, strict=True)
+            if value is not None and math.prod(shapes.get(name, ())) == 1
+        }
+        staged = problem._replace(**shared)
         if math.prod(batch) > 1:
-            return _solve_blocks(step, settings, problem, batch, dtype, chosen)
-        solved = _sweep(step, settings, problem)
+            return _solve_blocks(step, settings, staged, batch, dtype, chosen)
+        solved = _sweep(step, settings, staged)
         return Packed(np.array(solved.rows)[None], solved.layout)
 
     with on_concrete_data():
-        packed = solve(solver.first)
+        packed = solve(solver.first, dtype)
         if solver.rescue and (uncertified := packed.uncertified()).any():
             pending = np.flatnonzero(uncertified)
-            packed.rows[pending] = solve(solver.rescue, pending).rows
+            wide = np.dtype(np.float64) if solver.rescue_may_widen else dtype
+            packed.rows[pending] = solve(solver.rescue, wide, pending).rows
     return Packed(packed.rows.reshape(*batch, -1), packed.layout)

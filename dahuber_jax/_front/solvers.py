@@ -35,6 +35,7 @@ class Solver:
     tangent: Callable[..., Solution]
     rescue: Pass | None = None  # Takes over whatever the first pass leaves uncertified.
     rescue_is_quick: bool = False  # Then a program that must hold the rescue needs nothing else.
+    rescue_may_widen: bool = False  # To float64. Not where the data's rounding decides a rank.
 
 
 def _alone(solve: Callable[..., Any]) -> Callable[..., Solution]:
@@ -55,7 +56,9 @@ def _penalized(solve: Callable[[Lasso], Solution], tangent: Callable[..., Soluti
 
         return Pass(solve_prepared, standardize)
 
-    return Solver(solving(False), tangent, solving(True), rescue_is_quick=True)
+    return Solver(
+        solving(False), tangent, solving(True), rescue_is_quick=True, rescue_may_widen=True
+    )
 
 
 LASSO = _penalized(solve_lasso, fit_tangent)

@@ -50,7 +50,7 @@ def rank_revealing_basis(
     root = dot(second[:, None] * second_vectors.T, first[:, None] * first_vectors.T)
 
     singular, directions = right_singular(root / coarseness[None, :])
-    kept = singular > (16 + size**0.5) * eps * largest
+    kept = singular > (64 + size**0.5) * eps * largest
     inverse = jnp.where(kept, 1 / jnp.where(kept, singular, 1), 0)
     basis = dot(start, directions.T * inverse[None, :] / coarseness[:, None])
     return basis, jnp.sum(kept.astype(start.dtype))

@@ -225,7 +225,7 @@ class Lasso:
         end = search.run(start, first_tau)
         # A penalised slope needs a positive τ to hold it up. If rounding hid that τ, say so.
         held_up = jnp.any((end.progress.theta != 0) & (threshold > 0))
-        lost = (end.status == Status.ZERO_SCALE) & end.was_drowned & held_up
+        lost = (end.status == Status.ZERO_SCALE) & (end.was_drowned | (not self.thorough)) & held_up
         return end._replace(status=jnp.where(lost, jnp.int32(Status.MAX_ITER), end.status))
 
     def stage(self, end: Calibrated) -> Stage:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from .._math.losses import clip
 from .._math.rows import dot, norm, total
 from .._math.whitening import rank_revealing_basis
 from .calibration import Calibrated, Calibration, Progress
@@ -53,12 +54,17 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
         counted = jnp.sum((moments.deviation > 0).astype(rank.dtype))
     equations = Equations.of(problem, settings, counted)
 
+    column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
+    rounding = 2 * eps * jnp.linalg.norm(column_rms[:, None] * basis, axis=0)
+
     def residuals(theta: Array) -> tuple[Array, Array]:
         return response.residuals(design.fitted(theta), design.magnitude(theta))
 
     def gradient_at(u: Array) -> tuple[Array, Array]:
         scores, length = equations.scores(u)
         gradient = dot(design.pull(scores), basis)
+        # Chasing rounding along nearly dependent columns would spoil the steps along the others.
+        gradient -= clip(gradient, length * rounding)
         return gradient, norm(gradient) / jnp.where(length > 0, length, 1)
 
     def descend(last: Progress, tau: Array, target: Array, stop: Array) -> Progress:
@@ -84,10 +90,9 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
     if problem.tau is not None:
         # A small τ is approached from above, where Newton's method sees most of the rows.
         first_tau = jnp.maximum(first_tau / 64, finite_tau(problem.tau, response.largest))
-    column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
     theta = jnp.zeros_like(column_rms)
     limit = jnp.where(valid, problem.iteration_limit(_MAX_ITER), 0)
-    floor = 2 * eps * jnp.linalg.norm(column_rms[:, None] * basis)
+    floor = norm(rounding)
     search = Calibration(descend, equations, response, problem.tolerance, limit, score_floor=floor)
     end = search.run(
         Progress(theta, *residuals(theta), jnp.ones_like(rank), jnp.int32(0)), first_tau
