@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from .._math.losses import clip
+
 from .._math.rows import dot, norm, total
 from .._math.whitening import rank_revealing_basis
 from .calibration import Calibrated, Calibration, Progress
@@ -26,7 +26,7 @@ def orthonormal_basis(
         return jnp.where(mass > 0, mass**-0.5, 0), jnp.sign(mass[0, 0])
     # A column far from 0 was rounded coarsely, which can hide an exact dependence.
     offset = jnp.abs(design.center) * scaling.inverse[1:]
-    coarseness = jnp.clip(jnp.pad(offset, (1, 0)) / 8, 1, 1e-4 / jnp.finfo(offset.dtype).eps)
+    coarseness = jnp.clip(jnp.pad(offset, (1, 0)) / 32, 1, 1e-4 / jnp.finfo(offset.dtype).eps)
     return rank_revealing_basis(lambda T: design.gram(weights, T), scaling.matrix(), coarseness)
 
 
@@ -55,7 +55,6 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
     equations = Equations.of(problem, settings, counted)
 
     column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
-    rounding = 2 * eps * jnp.linalg.norm(column_rms[:, None] * basis, axis=0)
 
     def residuals(theta: Array) -> tuple[Array, Array]:
         return response.residuals(design.fitted(theta), design.magnitude(theta))
@@ -63,8 +62,7 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
     def gradient_at(u: Array) -> tuple[Array, Array]:
         scores, length = equations.scores(u)
         gradient = dot(design.pull(scores), basis)
-        # Chasing rounding along nearly dependent columns would spoil the steps along the others.
-        gradient -= clip(gradient, length * rounding)
+
         return gradient, norm(gradient) / jnp.where(length > 0, length, 1)
 
     def descend(last: Progress, tau: Array, target: Array, stop: Array) -> Progress:
@@ -92,7 +90,7 @@ def _solve(problem: Problem, settings: Settings, design: Design) -> tuple[Stage,
         first_tau = jnp.maximum(first_tau / 64, finite_tau(problem.tau, response.largest))
     theta = jnp.zeros_like(column_rms)
     limit = jnp.where(valid, problem.iteration_limit(_MAX_ITER), 0)
-    floor = norm(rounding)
+    floor = 2 * eps * jnp.linalg.norm(column_rms[:, None] * basis)
     search = Calibration(descend, equations, response, problem.tolerance, limit, score_floor=floor)
     end = search.run(
         Progress(theta, *residuals(theta), jnp.ones_like(rank), jnp.int32(0)), first_tau
