@@ -5,6 +5,7 @@ compiled only if some replication needs it.
 """
 
 import concurrent.futures
+import gc
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -75,6 +76,8 @@ def _staged(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.asarray(value, dtype)
     if value.dtype == dtype and value.flags.c_contiguous and value.ctypes.data % _ALIGNMENT == 0:
         return value
+    if value.size > LARGE:
+        gc.collect(0)  # JAX lets go of the last call's copy only at a collection.
     staged = aligned_empty(value.shape, dtype)
     step = max(1, len(value) * LARGE // value.size)
 

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array
 
-
 from .._math.rows import dot, norm, total
 from .._math.whitening import rank_revealing_basis
 from .calibration import Calibrated, Calibration, Progress

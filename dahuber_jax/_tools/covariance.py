@@ -123,6 +123,22 @@ def _pairs(columns: Any, weights: Any) -> tuple[Any, Any, Any]:
     return differences, weights, xp.maximum(z, 0.5)
 
 
+def _products(factors: Any, rows: Any, others: Any) -> Any:
+    """The products of these pairs of factors, which run along the upper triangle."""
+    if namespace(factors) is jnp:
+        return factors[..., rows, :] * factors[..., others, :]
+    # Row by row, NumPy needs no gathered copies.
+    products = np.empty((*factors.shape[:-2], len(rows), factors.shape[-1]), factors.dtype)
+    for row, start, count in zip(
+        *np.unique(rows, return_index=True, return_counts=True), strict=True
+    ):
+        partners = factors[..., others[start] : others[start] + count, :]
+        np.multiply(
+            factors[..., row, None, :], partners, out=products[..., start : start + count, :]
+        )
+    return products
+
+
 def _covariances(X: Any, weights: Any, method: str, psd: bool, loss: Loss) -> CovarianceFit:
     xp, d = namespace(X), X.shape[-1]
     columns = X.swapaxes(-1, -2)
@@ -138,7 +154,7 @@ def _covariances(X: Any, weights: Any, method: str, psd: bool, loss: Loss) -> Co
     rows, others = (xp.asarray(index) for index in np.triu_indices(d))
 
     def entries(chosen: Any) -> Any:
-        products = factors[..., rows[chosen], :] * factors[..., others[chosen], :]
+        products = _products(factors, rows[chosen], others[chosen])
         return [xp.moveaxis(leaf, -1, 0) for leaf in _means(products, weights, z, loss)]
 
     length = piece_length(factors.itemsize * factors.size // d)
