@@ -120,7 +120,7 @@ class Table:
 
 
 def in_fresh_process(statement, setup="", cores=None):
-    """Run `statement` twice in a new Python, which is given `cores` cores."""
+    """Run `statement` twice in a new Python, on `cores` cores. Memory is the first run's."""
     pin = (
         f"import os; os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])\n"
         if cores
@@ -133,7 +133,9 @@ jax.numpy.ones(1).block_until_ready()
 {setup}
 before = peak_memory()
 run = lambda: {statement}
-print(seconds(run), seconds(run), before, peak_memory())
+first, after = seconds(run), peak_memory()
+time.sleep(0.1)
+print(first, seconds(run), before, after)
 """
     output = subprocess.run(
         [sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True
