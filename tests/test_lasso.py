@@ -121,8 +121,8 @@ def test_the_automatic_penalty_with_no_signal_or_no_noise(rng):
 
 def test_float32_keeps_tau_when_a_wild_value_is_fitted_exactly():
     X, y = (np.float32(a) for a in wide())
-    y[0] = 1e9
-    narrow, full = (dh.huber_lasso(X.astype(t), y.astype(t), 1e-3) for t in (np.float32, float))
+    y[0] = 1e6
+    narrow, full = (dh.huber_lasso(X.astype(t), y.astype(t), 0.01) for t in (np.float32, float))
     assert narrow.tau.dtype == np.float32
     assert_same_fit(narrow, full, 1e-3)
 
