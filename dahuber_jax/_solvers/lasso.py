@@ -27,16 +27,23 @@ _SMALLEST_SET = 63  # With the intercept, 64 columns.
 
 
 def on_working_set(
-    design: Design, priority: Array, needed: Array, solve: Callable[[Array | None], T]
+    design: Design,
+    priority: Array,
+    needed: Array,
+    solve: Callable[[Array | None], T],
+    reach: int = 2,
 ) -> T:
     """`solve(indices)` on at least `needed` columns of highest priority; `None` stands for all.
 
     Shapes are static, so a few sizes are compiled and the smallest that suffices runs. The last
-    resort works on X in place, which makes any support possible.
+    resort works on X in place, which makes any support possible. Sets stop at about `reach` columns
+    for each row, or 2 if they are large.
     """
     n, d = design.X.shape
     sizes, size = [], _SMALLEST_SET
-    while size < d and size < 2 * n + _SMALLEST_SET and n * size <= max(LARGE, n * d // 4):
+    while size < d and n * size <= max(LARGE, n * d // 4):
+        if size >= (reach if n * size <= LARGE else 2) * n + _SMALLEST_SET:
+            break
         sizes.append(size)
         size = 3 * size + 2
     if n * d <= LARGE and d <= 2 * n:
@@ -208,10 +215,12 @@ class Lasso:
                 r, noise = residuals(theta)
                 return jnp.zeros_like(last.theta).at[at].set(theta), r, noise, curvature, steps
 
+            # Newton steps need a set, so one must hold a support as large as n.
+            reach = 4 if self.thorough else 2
             needed = n_kept + jnp.minimum(n_wanting, 8 + n_kept // 16)
             priority = jnp.where(kept, jnp.inf, excess)
             theta, r, noise, curvature, steps = on_working_set(
-                self.design, priority, needed, solve_on
+                self.design, priority, needed, solve_on, reach
             )
             gradient, rms = self._gradient(r, tau)
             violation = Penalty(threshold / tau, self.ridge).violation(theta / tau, gradient)
