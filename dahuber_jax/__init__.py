@@ -1,11 +1,15 @@
 """Tuning-free Huber estimation in JAX: means, regressions and Lasso fits for heavy tails."""
 
-from . import distributions
-from ._front.estimators import huber_mean, huber_regression, solve_tau, truncated_mean
-from ._front.fits import LassoFit, LassoPath, MeanFit, RegressionFit
-from ._front.penalized import huber_lasso, huber_lasso_path
-from ._front.reporting import FitWarning
-from ._math.losses import (
+from . import _comparisons, _inference, _simulation, _training, distributions
+from ._comparisons import *  # noqa: F403
+from ._estimators.covariance import CovarianceFit, huber_cov
+from ._estimators.cross_validation import LassoCV, huber_lasso_cv
+from ._estimators.fits import LassoFit, LassoPath, MeanFit, RegressionFit
+from ._estimators.lasso import huber_lasso, huber_lasso_path
+from ._estimators.mean import huber_mean, huber_regression, solve_tau, truncated_mean
+from ._estimators.reporting import FitWarning
+from ._inference import *  # noqa: F403
+from ._model.losses import (
     Loss,
     huber,
     pseudo_huber_1,
@@ -13,22 +17,13 @@ from ._math.losses import (
     smoothed_huber_1,
     smoothed_huber_2,
 )
-from ._solvers.problem import Status
-from ._tools.covariance import CovarianceFit, huber_cov
-from ._tools.cross_validation import LassoCV, huber_lasso_cv
-from ._tools.errors import summarize_errors
-from ._tools.inference import Inference, inference
-from ._tools.influence import Influence, influence
-from ._tools.simulation import Chunk, simulate, simulate_chunks
-from ._tools.summary import Summary, summary
-from ._tools.training import adaptive_huber_loss, robust_aggregate
+from ._model.problem import Status
+from ._simulation import *  # noqa: F403
+from ._training import *  # noqa: F403
 
 __all__ = [
-    "Chunk",
     "CovarianceFit",
     "FitWarning",
-    "Inference",
-    "Influence",
     "LassoCV",
     "LassoFit",
     "LassoPath",
@@ -36,8 +31,6 @@ __all__ = [
     "MeanFit",
     "RegressionFit",
     "Status",
-    "Summary",
-    "adaptive_huber_loss",
     "distributions",
     "huber",
     "huber_cov",
@@ -46,17 +39,14 @@ __all__ = [
     "huber_lasso_path",
     "huber_mean",
     "huber_regression",
-    "inference",
-    "influence",
     "pseudo_huber_1",
     "pseudo_huber_2",
-    "robust_aggregate",
-    "simulate",
-    "simulate_chunks",
     "smoothed_huber_1",
     "smoothed_huber_2",
     "solve_tau",
-    "summarize_errors",
-    "summary",
     "truncated_mean",
 ]
+__all__ += _comparisons.__all__
+__all__ += _inference.__all__
+__all__ += _simulation.__all__
+__all__ += _training.__all__

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import betaln
 
-from ._math import control
-from ._math.precision import is_traced
+from ._numerics import control
+from ._runtime.precision import is_traced
 
 __all__ = ["lognormal", "normal", "pareto", "skewed_t", "student_t"]
 

@@ -9,7 +9,7 @@ import pytest
 
 import dahuber_jax as dh
 from benchmarks import certificate
-from dahuber_jax._math import control, rows
+from dahuber_jax._numerics import control, rows
 
 from .helpers import ESTIMATORS, assert_close, assert_same_fit, data, design_of, silence, values
 

@@ -7,7 +7,7 @@ import pytest
 from jax.test_util import check_grads
 
 import dahuber_jax as dh
-from dahuber_jax._tools import covariance
+from dahuber_jax._estimators import covariance
 
 from .helpers import assert_close
 

@@ -7,8 +7,8 @@ import pytest
 
 import dahuber_jax as dh
 from benchmarks import certificate
-from dahuber_jax._front import staging
-from dahuber_jax._math import control
+from dahuber_jax._numerics import control
+from dahuber_jax._runtime import staging
 
 from .helpers import ESTIMATORS, assert_close, assert_same_fit, data, design_of, values
 

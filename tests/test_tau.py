@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 
 import dahuber_jax as dh
 from benchmarks.certificate import weighted_median
-from dahuber_jax._math.median import median
+from dahuber_jax._numerics.median import median
 
 from .helpers import assert_close, silence
 

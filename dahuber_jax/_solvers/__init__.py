@@ -1,1 +1,1 @@
-"""Layer 2: solvers for one problem, and the equations that they solve."""
+"""Solvers for one problem, and the derivatives of their solutions."""

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math import kernels
-from .._math.bracket import Bracket
-from .._math.control import choose
-from .._math.rows import norm
-from .equations import Equations, finite_tau
-from .problem import Status
-from .response import Response
+from .._model.equations import Equations, finite_tau
+from .._model.problem import Status
+from .._model.response import Response
+from .._numerics.bracket import Bracket
+from .._numerics.control import choose
+from .._numerics.rows import norm
+from .._runtime import kernels
 
 _PATIENCE = 3
 _STUCK = 16

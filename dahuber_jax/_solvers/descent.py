@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.bracket import Bracket
-from .._math.factorizations import inverse_cholesky
-from .._math.rows import dot, weigh
-from .equations import Equations
+from .._model.equations import Equations
+from .._numerics.bracket import Bracket
+from .._numerics.factorizations import inverse_cholesky
+from .._numerics.rows import dot, weigh
 
 _TRIALS = 40
 

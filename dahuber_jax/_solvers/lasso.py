@@ -8,15 +8,23 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.control import batch_max
-from .._math.losses import FAR, clip
-from .._math.rows import LARGE, dot, total
+from .._model.design import Design, Moments, Scaling
+from .._model.equations import Equations, finite_tau
+from .._model.losses import FAR, clip
+from .._model.problem import (
+    UNCERTIFIED,
+    Problem,
+    Settings,
+    Solution,
+    Stage,
+    Status,
+    without_dropped_rows,
+)
+from .._model.response import Response
+from .._numerics.control import batch_max
+from .._numerics.rows import LARGE, dot, total
 from .calibration import Calibrated, Calibration, Progress
-from .design import Design, Moments, Scaling
-from .equations import Equations, finite_tau
-from .problem import UNCERTIFIED, Problem, Settings, Solution, Stage, Status, without_dropped_rows
 from .proximal import Columns, Descent, Penalty, minimize
-from .response import Response
 from .safe import intercept_step, without_rounding
 
 T = TypeVar("T")

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.control import choose
-from .._math.losses import Loss
-from .._math.rows import total
+from .._model.losses import Loss
+from .._model.problem import Solution, Status
+from .._numerics.control import choose
+from .._numerics.rows import total
 from .calibration import Calibrated, Progress
 from .lasso import Lasso
-from .problem import Solution, Status
 
 _AUTOMATIC_RATIO = 0.75
 _AUTOMATIC_STEPS = 80

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.control import choose
-from .._math.rows import dot, total, weigh
+from .._model.equations import Equations
+from .._numerics.control import choose
+from .._numerics.rows import dot, total, weigh
 from .descent import damped_curvatures, line_search, newton_direction
-from .equations import Equations
 
 _CYCLES = 4
 _LONG_BURST = 512

@@ -9,9 +9,21 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._math.control import choose, when
-from .._math.losses import FAR, Loss, huber
-from .._math.rows import (
+from .._model.design import Design
+from .._model.equations import Equations, finite_tau
+from .._model.losses import FAR, Loss, huber
+from .._model.problem import (
+    UNCERTIFIED,
+    Problem,
+    Settings,
+    Solution,
+    Stage,
+    Status,
+    without_dropped_rows,
+)
+from .._model.tau import newton_step
+from .._numerics.control import choose, when
+from .._numerics.rows import (
     count,
     dot,
     norm,
@@ -22,11 +34,7 @@ from .._math.rows import (
     typical_row,
     weigh,
 )
-from .._math.tau import newton_step
-from .._math.whitening import cholesky_basis
-from .design import Design
-from .equations import Equations, finite_tau
-from .problem import UNCERTIFIED, Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .._numerics.whitening import cholesky_basis
 
 _MEAN_PASSES = 12
 _REGRESSION_STEPS = 60

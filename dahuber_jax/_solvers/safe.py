@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from jax import Array
 
-from .._math import kernels
-from .._math.rows import dot, largest, norm, total
-from .._math.whitening import rank_revealing_basis
+from .._model.design import Design, Moments, Scaling
+from .._model.equations import Equations, finite_tau
+from .._model.problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .._model.response import Response
+from .._numerics.rows import dot, largest, norm, total
+from .._numerics.whitening import rank_revealing_basis
+from .._runtime import kernels
 from .calibration import Calibrated, Calibration, Progress
 from .descent import damped_curvatures, line_search, newton_direction
-from .design import Design, Moments, Scaling
-from .equations import Equations, finite_tau
-from .problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
-from .response import Response
 
 _MAX_ITER = 500
 

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from .._math.losses import clip
-from .._math.rows import reduce_rows, total
-from .._math.tau import find_tau
-from .equations import right_side
-from .problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .._model.equations import right_side
+from .._model.losses import clip
+from .._model.problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .._model.tau import find_tau
+from .._numerics.rows import reduce_rows, total
 
 
 def clipped_mean(x: Array, tau: Array, problem: Problem) -> Array:

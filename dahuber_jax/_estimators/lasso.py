@@ -1,0 +1,173 @@
+"""The public estimators with a penalty."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._inputs.arrays import aligned, column_names, is_pandas, namespace
+from .._inputs.data import regression_problem, with_options
+from .._inputs.options import linear_settings
+from .._model.losses import Loss, huber
+from .._model.problem import Problem, Settings, Solution
+from .._runtime.precision import is_traced
+from .._solvers.catalog import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION, Solver
+from .dispatch import fit
+from .fits import LassoFit, LassoPath
+
+F = TypeVar("F", bound=LassoFit)
+
+DEFAULT_GRID_SIZE = 50
+
+
+def _lasso_problem(
+    X: Any, y: Any, weights: Any, nan_policy: str, penalty_factor: Any, **options: Any
+) -> Problem:
+    problem = regression_problem(X, y, weights, nan_policy)
+    labels = X.columns if is_pandas(X) and X.ndim == 2 else None
+    factor = aligned(penalty_factor, "penalty_factor", labels, "the columns of `X`")
+    problem = with_options(problem, penalty_factor=factor, **options)
+    d = problem.X.shape[-1]
+    if factor is not None and problem.penalty_factor.shape[-1:] != (d,):
+        raise ValueError(
+            f"`penalty_factor` must have one value for each of the {d} columns of `X`, but its "
+            f"shape is {problem.penalty_factor.shape}."
+        )
+    return problem
+
+
+def _is_unpenalized(problem: Problem) -> bool:
+    """Whether this is plainly a regression, whose solver also certifies dependent columns."""
+    terms = [value for value in (problem.penalty, problem.ridge) if value is not None]
+    n, d = problem.X.shape[-2:]
+    if n <= d + 1 or problem.penalty_factor is not None or is_traced(*terms):
+        return False
+    return not any(np.any(np.asarray(term)) for term in terms)
+
+
+def _fit(kind: type[F], solver: Solver, settings: Settings, problem: Problem, X: Any) -> F:
+    def build(solution: Solution) -> F:
+        penalty: Any = solution.penalty
+        xp = namespace(penalty)
+
+        def for_each_fit(option: Any, *core: int) -> Any:
+            if option is None:
+                return None
+            option = xp.asarray(option, penalty.dtype)
+            option = xp.expand_dims(option, -1 - len(core)) if kind is LassoPath else option
+            return xp.broadcast_to(option, penalty.shape + core)
+
+        return kind.of(
+            solution,
+            settings,
+            problem.tau is not None,
+            column_names(X),
+            penalty=penalty,
+            penalty_factor=for_each_fit(problem.penalty_factor, problem.X.shape[-1]),
+            ridge=for_each_fit(problem.ridge),
+            standardize=settings.standardize,
+        )
+
+    return fit(solver, settings, problem, build)
+
+
+def huber_lasso(
+    X: Any,
+    y: Any,
+    penalty: Any = None,
+    *,
+    method: str = "one_step",
+    fit_intercept: bool = True,
+    penalty_factor: Any = None,
+    ridge: Any = None,
+    standardize: bool = True,
+    z: Any = None,
+    tau: Any = None,
+    loss: Loss | str = huber,
+    weights: Any = None,
+    nan_policy: str = "propagate",
+    tol: Any = None,
+    max_iter: Any = None,
+) -> LassoFit:
+    """Sparse regression: minimise mean ℓ_τ(r) + penalty · Σ f s |β| + ridge/2 · Σ (s β)².
+
+    τ comes from the fit's own residuals, and the intercept is free.
+
+    Args:
+        X, y, method, fit_intercept, tau: as in `huber_regression`. X may be wider than tall.
+        penalty: λ, in the units of y. By default it is chosen by approximate leave-one-out risk.
+        penalty_factor: f, one for each column. 0 leaves a coefficient free, and inf bars it.
+        ridge: the weight of the squared penalty, which has no units.
+        standardize: whether s is each column's standard deviation, or 1.
+        z: with one step the default is log(nd), for d columns that vary.
+        max_iter: the most proximal steps to take at one penalty.
+        loss, weights, nan_policy, tol: as in `huber_mean`.
+
+    >>> import numpy as np, dahuber_jax as dh
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(100, 50))
+    >>> y = 5 * X[:, 7] + rng.standard_t(3, 100)
+    >>> print(np.flatnonzero(dh.huber_lasso(X, y, 0.8).coef))
+    [7]
+    """
+    settings = linear_settings(
+        loss, method, fit_intercept, standardize=bool(standardize), penalized=True
+    )
+    options = {"ridge": ridge, "z": z, "tau": tau, "tol": tol, "max_iter": max_iter}
+    problem = _lasso_problem(X, y, weights, nan_policy, penalty_factor, penalty=penalty, **options)
+    solver = (
+        AUTOMATIC_LASSO if penalty is None else REGRESSION if _is_unpenalized(problem) else LASSO
+    )
+    return _fit(LassoFit, solver, settings, problem, X)
+
+
+def huber_lasso_path(
+    X: Any,
+    y: Any,
+    penalties: Any = None,
+    *,
+    n_penalties: int = DEFAULT_GRID_SIZE,
+    method: str = "one_step",
+    fit_intercept: bool = True,
+    penalty_factor: Any = None,
+    ridge: Any = None,
+    standardize: bool = True,
+    z: Any = None,
+    tau: Any = None,
+    loss: Loss | str = huber,
+    weights: Any = None,
+    nan_policy: str = "propagate",
+    tol: Any = None,
+    max_iter: Any = None,
+) -> LassoPath:
+    """`huber_lasso` at falling penalties, each started from the one before.
+
+    Args:
+        penalties: a grid of shape (..., k), which is sorted to fall. The default starts where the
+            first slope is about to leave zero, and ends well below the noise level.
+        n_penalties: the length of the default grid.
+
+    >>> import numpy as np, dahuber_jax as dh
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(100, 50))
+    >>> path = dh.huber_lasso_path(X, 5 * X[:, 7] + rng.standard_t(3, 100))
+    >>> print(path.coef.shape, np.count_nonzero(path.coef, axis=1)[:3])
+    (50, 50) [0 1 1]
+    """
+    settings = linear_settings(
+        loss, method, fit_intercept, standardize=bool(standardize), penalized=True
+    )
+    options = {"ridge": ridge, "z": z, "tau": tau, "tol": tol, "max_iter": max_iter}
+    problem = _lasso_problem(
+        X, y, weights, nan_policy, penalty_factor, penalties=penalties, **options
+    )
+    if penalties is not None:
+        grid = problem.penalties
+        if grid.ndim == 0 or grid.size == 0:
+            raise ValueError(f"`penalties` must be a list of penalties, not of shape {grid.shape}.")
+        problem = problem._replace(penalties=namespace(grid).sort(grid, axis=-1)[..., ::-1])
+        n_penalties = grid.shape[-1]
+    elif not isinstance(n_penalties, int | np.integer) or n_penalties < 1:
+        raise ValueError(f"`n_penalties` must be a whole number, 1 or more, not {n_penalties!r}.")
+    settings = dataclasses.replace(settings, grid_size=int(n_penalties))
+    return _fit(LassoPath, LASSO_PATH, settings, problem, X)

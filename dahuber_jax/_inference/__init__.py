@@ -1,0 +1,7 @@
+"""What takes a fit and its data: intervals, tests, influence and summaries."""
+
+from .influences import Influence, influence
+from .intervals import Inference, inference
+from .summaries import Summary, summary
+
+__all__ = ["Inference", "Influence", "Summary", "inference", "influence", "summary"]

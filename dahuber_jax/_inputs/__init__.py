@@ -1,0 +1,1 @@
+"""The one door for users' data: arrays, frames, weights and options."""

@@ -1,0 +1,63 @@
+"""Checks of options. A traced value cannot be checked here; out of range, it fails its fit."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from .._model.losses import LOSSES, Loss
+from .._model.problem import Settings
+from .._runtime.precision import is_traced
+from .arrays import as_array
+
+_RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "z": (lambda v: (v > 0) & (v < np.inf), "positive and finite"),
+    "tau": (lambda v: v > 0, "positive (inf gives least squares)"),
+    "tol": (lambda v: (v > 0) & (v < 1), "between 0 and 1"),
+    "max_iter": (lambda v: (v >= 1) & (v == np.floor(v)), "a whole number, 1 or more"),
+    "penalty": (lambda v: v >= 0, "0 or more"),
+    "penalties": (lambda v: v >= 0, "0 or more"),
+    "penalty_factor": (lambda v: v >= 0, "0 or more"),
+    "ridge": (lambda v: (v >= 0) & (v < np.inf), "0 or more, and finite"),
+}
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def as_loss(loss: Loss | str) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
+    if callable(loss):
+        raise ValueError("`loss` must be a Loss or its name. Wrap a function as Loss(function).")
+    check_choice("loss", loss, LOSSES)
+    return LOSSES[loss]
+
+
+def linear_settings(loss: Loss | str, method: str, fit_intercept: bool, **rest: Any) -> Settings:
+    check_choice("method", method, ("one_step", "two_step"))
+    if method == "two_step" and not fit_intercept:
+        raise ValueError(
+            "`method='two_step'` refits the intercept, so it needs `fit_intercept=True`. "
+            "Use method='one_step' for a fit through the origin."
+        )
+    return Settings(as_loss(loss), method, bool(fit_intercept), **rest)
+
+
+def numeric_options(n: Any, **options: Any) -> dict[str, Any]:
+    """The given options as arrays. `n` is the number of observations, if it is known."""
+    arrays = {name: as_array(value, name) for name, value in options.items() if value is not None}
+    for name, array in arrays.items():
+        if is_traced(array):
+            continue
+        values, (in_range, wanted) = np.asarray(array), _RANGES[name]
+        if not np.all(in_range(values)):
+            raise ValueError(f"`{name}` must be {wanted}, not {values[~in_range(values)][0]}.")
+        if name == "z" and n is not None and np.max(values) >= np.max(n):
+            raise ValueError(
+                f"`z` must be below the number of observations, {np.max(n):g}, not "
+                f"{np.max(values):g}: it is about how many of them may be clipped."
+            )
+    return arrays

@@ -1,0 +1,1 @@
+"""What is estimated: the losses, τ, the design and the estimating equations."""

@@ -1,0 +1,84 @@
+"""The τ equation, C(τ) = Σ min(r²/τ², 1) = z, and its two solvers.
+
+Everything is computed from r/τ, so that no square overflows or underflows.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._numerics.rows import count, largest, reduce_rows, smallest_positive, total, weigh
+from .losses import clip
+
+
+def censored_sum(u: Array, weights: Array | None) -> Array:
+    """C(τ), from u = r/τ."""
+    return total(clip(u, 1.0) ** 2, weights)
+
+
+def split_sums(r: Array, tau: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The two parts of C(τ): the sum of (r/τ)² inside ±τ, and the count outside."""
+
+    def sums(r: Array, weights: Array | None) -> tuple[Array, Array]:
+        outside = jnp.abs(r) > tau
+        inside = jnp.where(outside, 0, r * (1 / tau))
+        return total(inside * inside, weights), total(outside.astype(r.dtype), weights)
+
+    return reduce_rows(sums, r, weights)
+
+
+def newton_step(r: Array, tau: Array, z: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The root of C = z if no residual crossed τ on the way, and whether there is such a root.
+
+    In t = τ², Σ min(r², t) − zt is concave and piecewise linear, so this is Newton's step. It
+    never lands below the root.
+    """
+    inside, outside = split_sums(r, tau, weights)
+    # A bounded fall is safe where the squares inside have underflowed.
+    fall = jnp.finfo(r.dtype).tiny ** 0.25
+    return tau * jnp.maximum(jnp.sqrt(inside / (z - outside)), fall), outside < z
+
+
+def _by_newton(r: Array, z: Array, weights: Array | None, start: Array) -> tuple[Array, Array]:
+    def step(state: Any) -> Any:
+        tau, _, steps = state
+        proposal, exists = newton_step(r, tau, z, weights)
+        falling = exists & (proposal < tau * (1 - 4 * jnp.finfo(r.dtype).eps))
+        return jnp.where(falling, proposal, tau), falling, steps + 1
+
+    tau, _, steps = lax.while_loop(lambda s: s[1], step, (start, start > 0, jnp.int32(0)))
+    return tau, steps
+
+
+def _by_bisection(r: Array, z: Array, weights: Array | None, start: Array) -> tuple[Array, Array]:
+    def middle(low: Array, high: Array) -> Array:
+        return jnp.where(high > 2 * low, jnp.sqrt(low) * jnp.sqrt(high), low + (high - low) / 2)
+
+    def is_open(state: Any) -> Array:
+        low, high, _ = state
+        return (low < middle(low, high)) & (middle(low, high) < high)
+
+    def halve(state: Any) -> Any:
+        low, high, steps = state
+        tau = middle(low, high)
+        inside, outside = split_sums(r, tau, weights)
+        small = inside > z - outside
+        return jnp.where(small, tau, low), jnp.where(small, high, tau), steps + 1
+
+    low = smallest_positive(jnp.abs(r))
+    return lax.while_loop(is_open, halve, (low, start, jnp.int32(0)))[1:]
+
+
+TAU_METHODS = {"newton": _by_newton, "bisection": _by_bisection}
+
+
+def find_tau(
+    r: Array, z: Array, weights: Array | None, method: str = "newton"
+) -> tuple[Array, Array]:
+    """The root of C(τ) = z, or 0 if at most z residuals are nonzero; and the passes taken."""
+    size = weigh(jnp.abs(r), None if weights is None else jnp.sign(weights))
+    nonzero = total((size > 0).astype(r.dtype), weights)
+    above = largest(size) * jnp.sqrt(count(r, weights) / z)
+    above = jnp.minimum(above, jnp.finfo(r.dtype).max / 8)  # 1/τ must stay a normal number.
+    return TAU_METHODS[method](r, z, weights, jnp.where((nonzero > z) & (z > 0), above, 0))

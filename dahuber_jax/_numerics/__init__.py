@@ -1,0 +1,1 @@
+"""Sums, medians, root searches and factorisations, which know nothing of the model."""

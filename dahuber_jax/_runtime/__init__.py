@@ -1,0 +1,1 @@
+"""Where and how work runs: precision, batching, threads and compiled programs."""

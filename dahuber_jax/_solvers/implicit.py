@@ -1,0 +1,220 @@
+"""A solved stage's equations as smooth functions, for the derivative rule to linearise."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._model.design import Design, Scaling
+from .._model.equations import Equations
+from .._model.losses import FAR, clip
+from .._model.problem import Problem, Settings, Stage, Status
+from .._numerics.control import when
+from .._numerics.rows import LARGE, dot, total, weigh
+from .._numerics.whitening import cholesky_basis, rank_revealing_basis
+from .lasso import on_working_set, penalty_weights, with_intercept
+from .path import entry_penalty
+from .truncation import clipped_mean
+
+
+class System(NamedTuple):
+    """`equations(root, problem)` = 0, where `root` is θ and then τ, in multiples of `unit`."""
+
+    equations: Callable[[Array, Problem], Array]
+    root: Array
+    unit: Array
+    solve_hessian: Callable[[Array], Array]  # The pseudo-inverse of the θ block, on columns.
+
+
+def _finite(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def design_at(problem: Problem, settings: Settings, center: Array | None) -> Design:
+    """The design that a solver used, with anything that is not finite set to the centre."""
+    if problem.X is None or center is None:
+        return Design.of_mean(problem.y)
+    centered = _finite(problem.X - lax.stop_gradient(center)[None, :])
+    return Design(centered, jnp.zeros_like(center), settings.fit_intercept).copied()
+
+
+def residuals_at(problem: Problem, design: Design, theta: Array) -> Array:
+    return _finite(problem.y) - theta[0] - design.fitted(theta.at[0].set(0))
+
+
+def _deviations(problem: Problem, design: Design) -> Array:
+    """The columns' standard deviations, in a form that can be differentiated."""
+    frozen = _frozen(design).moments(lax.stop_gradient(problem.weights)).deviation
+    unit = jnp.where(frozen > 0, frozen, 1)
+    X = design.X * (1 / unit)[None, :]
+    share = weigh(jnp.ones_like(problem.y), problem.weights) / problem.n
+    variance = dot(share, (X - dot(share, X)[None, :]) ** 2)
+    return frozen * jnp.sqrt(jnp.where(frozen > 0, variance, 1))
+
+
+def _frozen(design: Design) -> Design:
+    X, centered = lax.stop_gradient((design.X, design.centered))
+    return dataclasses.replace(design, X=X, centered=centered)
+
+
+def hessian_basis(
+    design: Design, weights: Array | None, curvatures: Array, used: Array, ridge: Any = None
+) -> Array:
+    """T such that TTᵀ is the pseudo-inverse of the Hessian, on the `used` columns."""
+
+    streamed = design if design.X.size <= LARGE else dataclasses.replace(design, centered=None)
+
+    def hessian_in(basis: Array | None) -> Array:
+        gram = streamed.gram(curvatures, basis)
+        if ridge is None:
+            return gram
+        root = jnp.diag(ridge) if basis is None else ridge[:, None] * basis
+        return gram + dot(root.T, root)
+
+    def revealed() -> Array:
+        start = Scaling.of(design.moments(weights), design.intercept).matrix()
+        start = jnp.where(used[None, :], start, 0)
+        return rank_revealing_basis(hessian_in, start, jnp.ones_like(start[0]))[0]
+
+    basis, sound = cholesky_basis(hessian_in(None), used)
+    return when(~sound, revealed, basis)
+
+
+def _solve_on_support(
+    design: Design, problem: Problem, curvatures: Array, used: Array, ridge: Array, sides: Array
+) -> Array:
+    """Solve with the Hessian of the Lasso's nonzero coefficients. `ridge` is its square root."""
+
+    def by_conjugate_gradients() -> Array:
+        # Only a ridge gives more coefficients than rows, and it makes the Hessian definite.
+        scaling = Scaling.of(design.moments(problem.weights), design.intercept)
+
+        def hessian(x: Array) -> Array:
+            theta = scaling.to_design(jnp.where(used, x, 0))
+            pulled = design.pull(curvatures * design.fitted(theta)) + ridge * (ridge * theta)
+            return jnp.where(used, scaling.from_design(pulled), 0)
+
+        def solve(side: Array) -> Array:
+            side = jnp.where(used, scaling.from_design(side), 0)
+            size = jnp.maximum(jnp.max(jnp.abs(side)), jnp.finfo(side.dtype).tiny)
+            x = jax.scipy.sparse.linalg.cg(
+                hessian, side / size, tol=jnp.finfo(side.dtype).eps ** 0.75
+            )
+            return _finite(scaling.to_design(size * x[0]))
+
+        return jax.vmap(solve, 1, 1)(sides)
+
+    def solve_on(indices: Array | None) -> Array:
+        n, d = design.X.shape
+        if indices is None and d > max(n, 64):
+            return by_conjugate_gradients()
+        at: Any = slice(None) if indices is None else with_intercept(indices)
+        part = design if indices is None else design.select(indices)
+        basis = hessian_basis(part, problem.weights, curvatures, used[at], ridge[at])
+        return jnp.zeros_like(sides).at[at].set(dot(basis, dot(basis.T, sides[at])))
+
+    return on_working_set(design, used[1:], jnp.sum(used[1:], dtype=jnp.int32), solve_on)
+
+
+def _unit(tau: Array) -> Array:
+    """A power of two near τ, or 1 if there is none. Dividing by it is exact."""
+    tau = lax.stop_gradient(jnp.where((tau > 0) & (tau < jnp.inf), tau, 1))
+    return jnp.ldexp(jnp.ones_like(tau), jnp.frexp(tau)[1] - 1)
+
+
+def _in_units(problem: Problem, unit: Array, is_free: Array, stand_in: Array) -> Problem:
+    if problem.tau is None:
+        return problem
+    return problem._replace(tau=jnp.where(is_free, problem.tau, stand_in) / unit)
+
+
+def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array | None) -> System:
+    """The equations of a mean, a regression or a Lasso.
+
+    At zero scale they say that the tied rows stay tied, in the least-squares sense.
+    """
+    collapsed = stage.status == Status.ZERO_SCALE
+    is_free = ~collapsed & (stage.tau == stage.working_tau)
+    tau = jnp.where(
+        is_free, stage.tau, jnp.where(collapsed, 1, lax.stop_gradient(stage.working_tau))
+    )
+    unit = _unit(tau)
+    data, solved = lax.stop_gradient((problem, stage))
+    design = design_at(data, settings, center)
+    r = residuals_at(data, design, solved.theta)
+    rounding = 4 * jnp.finfo(r.dtype).eps * jnp.abs(_finite(data.y))
+    tied = jnp.abs(r) <= 4 * solved.working_tau + rounding
+
+    used = design.present
+    penalized = settings.penalized and problem.X is not None
+    if penalized:
+        deviation = design.moments(data.weights).deviation
+        strength, scale = penalty_weights(data, settings, deviation)
+        is_unpenalized = (strength == 0) | ((data.penalty == 0) & (strength < jnp.inf))
+        used &= (solved.theta != 0) | is_unpenalized
+
+    def equations(root: Array, problem: Problem) -> Array:
+        theta, tau = root[:-1], root[-1]
+        stated = Equations.of(
+            _in_units(problem, unit, is_free, solved.working_tau), settings, solved.size
+        )
+        design = design_at(problem, settings, center)
+        r = clip(residuals_at(problem, design, theta * unit) / unit, FAR)
+        scores = tau * stated.loss.unit_score(r / tau)
+        scores = jnp.where(collapsed, jnp.where(tied, r, 0), scores)
+        balance = -design.pull(weigh(scores, problem.weights))
+        if penalized:
+            strength, scale = penalty_weights(problem, settings, _deviations(problem, design))
+            force = _finite(problem.penalty) / unit * _finite(strength) * jnp.sign(solved.theta)
+            if problem.ridge is not None:
+                force += problem.ridge * scale * (scale * theta)
+            balance += jnp.where(collapsed, 0, stated.n * force)
+        # Away from zero scale these residuals are never all 0, where the root has no slope.
+        spread = jnp.where(collapsed, 1, r)
+        implied = stated.implied_tau(spread, tau, jnp.zeros_like(tau), differentiable=True)[0]
+        return jnp.append(jnp.where(used, balance, 0), tau - jnp.where(collapsed, 1, implied))
+
+    def solve_hessian(sides: Array) -> Array:
+        curvatures = settings.loss.unit_curvature(r / lax.stop_gradient(tau))
+        curvatures = weigh(jnp.where(collapsed, tied.astype(r.dtype), curvatures), data.weights)
+        if penalized:
+            ridge = jnp.sqrt(data.n * (0 if data.ridge is None else data.ridge)) * scale
+            return _solve_on_support(design, data, curvatures, used, ridge, sides)
+        if design.width == 1:
+            mass = total(curvatures)
+            return jnp.where(mass > 0, sides / jnp.where(mass > 0, mass, 1), 0)
+        basis = hessian_basis(design, data.weights, curvatures, used)
+        return dot(basis, dot(basis.T, sides))
+
+    return System(equations, jnp.append(stage.theta, tau) / unit, unit, solve_hessian)
+
+
+def truncation_system(problem: Problem, settings: Settings, stage: Stage) -> System:
+    is_free = (stage.tau > 0) & (stage.tau < jnp.inf)
+    unit = _unit(stage.tau)
+
+    def equations(root: Array, problem: Problem) -> Array:
+        mean, tau = root
+        x = clip(_finite(problem.y) / unit, FAR)
+        stated = Equations.of(problem, settings, stage.size)
+        implied = stated.implied_tau(jnp.where(is_free, x, 1), tau, mean)[0]
+        bound = jnp.where(is_free, tau, lax.stop_gradient(stage.tau))
+        return jnp.stack(
+            [mean - clipped_mean(x, bound, problem), tau - jnp.where(is_free, implied, 1)]
+        )
+
+    root = jnp.append(stage.theta, jnp.where(is_free, stage.tau, 1)) / unit
+    return System(equations, root, unit, lambda sides: sides)
+
+
+def top_penalty(problem: Problem, settings: Settings, empty: Stage, center: Array | None) -> Array:
+    """The top of a default grid, as a smooth function of the data and the empty model."""
+    design = design_at(problem, settings, center)
+    r = residuals_at(problem, design, empty.theta)
+    tau = jnp.where(empty.tau > 0, empty.tau, lax.stop_gradient(empty.working_tau))
+    gradient = design.pull(weigh(settings.loss.score(r, tau), problem.weights)) / problem.n
+    strength = penalty_weights(problem, settings, _deviations(problem, design))[0]
+    return entry_penalty(gradient, strength)

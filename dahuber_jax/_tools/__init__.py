@@ -1,1 +1,0 @@
-"""Layer 4: what is built on the public estimators."""
