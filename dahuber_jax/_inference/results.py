@@ -1,0 +1,99 @@
+"""The result of `inference`, and how results become labelled tables."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from .student import Values
+
+if TYPE_CHECKING:
+    import pandas
+
+Labels = tuple[Hashable, ...]
+
+
+def labelled_frame(
+    columns: Mapping[str, Values], names: Labels | None, groups: Labels | None = None
+) -> "pandas.DataFrame":
+    """A row for each entry of the columns, which share a shape.
+
+    `names` labels the last axis, or the one value of each replication. `groups` labels the first.
+    """
+    import pandas
+
+    shape = np.shape(next(iter(columns.values())))
+    levels: dict[str, Sequence[Hashable]] = {}
+    batch = shape[:-1] if names is not None and shape[-1:] == (len(names),) else shape
+    for axis, size in enumerate(batch):
+        if axis == 0 and groups is not None:
+            levels["group"] = groups
+        else:
+            levels["replication" if len(batch) == 1 else f"axis {axis}"] = range(size)
+    if names is not None:
+        levels["term"] = names
+    indexes = [pandas.Index(v, name=key, tupleize_cols=False) for key, v in levels.items()]
+    index = pandas.MultiIndex.from_product(indexes) if len(indexes) > 1 else None
+    values = {name: np.ravel(np.asarray(column)) for name, column in columns.items()}
+    return pandas.DataFrame(values, index=indexes[0] if len(indexes) == 1 else index)
+
+
+class _Intervals(NamedTuple):
+    estimate: Values
+    stderr: Values
+    lower: Values
+    upper: Values
+    pvalue: Values
+
+
+class Inference(_Intervals):
+    """Estimates with their intervals. As a tuple it is the first five attributes.
+
+    Each array has the fit's batch axes, and then an axis for the coefficients or the contrasts.
+    A mean has no such axis.
+
+    Attributes:
+        estimate: the fit's own.
+        stderr: its standard error; infinite if the data does not determine it.
+        lower, upper: the interval, which is longer on the side of any bias or skew.
+        pvalue: two-sided, for a true value of 0. It is below 1 − level exactly when the interval
+            leaves out 0.
+        df: the degrees of freedom of each interval.
+        cov: the estimates' covariance matrix, whose diagonal is `stderr` squared.
+        names: what each estimate is of.
+        groups: the labels of a grouped fit.
+    """
+
+    df: Values | None = None
+    cov: Values | None = None
+    names: Labels | None = None
+    groups: Labels | None = None
+
+    def __new__(cls, *fields: Any, **named: Any) -> Self:
+        extras = {key: named.pop(key) for key in ("df", "cov", "names", "groups") if key in named}
+        self = super().__new__(cls, *fields, **named)
+        vars(self).update(extras)
+        return self
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**(self._asdict() | vars(self) | changes))
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A pandas table of numbers, with a labelled row for each estimate."""
+        columns = self._asdict() | ({} if self.df is None else {"df": self.df})
+        return labelled_frame(columns, self.names, self.groups)
+
+
+_ARRAYS = (*Inference._fields, "df", "cov")
+
+jax.tree_util.register_pytree_with_keys(
+    Inference,
+    lambda result: (
+        [(jax.tree_util.GetAttrKey(name), getattr(result, name)) for name in _ARRAYS],
+        (result.names, result.groups),
+    ),
+    lambda labels, arrays: Inference(
+        **dict(zip(_ARRAYS, arrays, strict=True)), names=labels[0], groups=labels[1]
+    ),
+)
