@@ -61,7 +61,9 @@ def _bailey(radial: Array, angular: Array, df: Array) -> Array:
     """Student's t from two uniforms: a radius of the bivariate t, times the sine of an angle."""
     df = jnp.minimum(df, 1e12)
     df, power = (jnp.broadcast_to(v, radial.shape) for v in (df, -2 / df))
-    return jnp.sqrt(df * jnp.expm1(power * jnp.log(radial))) * _sine(angular)
+    # A uniform may round to 1, where the root has no derivative.
+    logarithm = jnp.minimum(jnp.log(radial), -1e-20)
+    return jnp.sqrt(df * jnp.expm1(power * logarithm)) * _sine(angular)
 
 
 def normal(key: Array, shape: Shape, sigma: Any = 1.0, *, dtype: Any = float) -> Array:
