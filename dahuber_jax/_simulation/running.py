@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from tqdm import tqdm
 from .._runtime.pieces import in_pieces
 from .._runtime.precision import is_traced
 from .._runtime.staging import aligned_empty
-from .replication import Replication, is_key
-from .scheduling import Block, on_all_hosts, on_this_host
+from .jaxprs import is_key
+from .replication import Replication
+from .scheduling import MOST_PROGRAMS, Block, on_all_hosts, on_this_host
 
 
 class Chunk(NamedTuple):
@@ -51,6 +53,7 @@ class _Study:
             raise ValueError("One key gives 2³² replications. Use a second key for more.")
         if not isinstance(key, jax.Array):
             raise ValueError(f"`key` must be a JAX key, such as jax.random.key(0), not {key!r}.")
+        self.replicate = replicate
         self.key, self.n_reps, self.start = key, int(n_reps), int(start)
         self.grid = None if grid is None else self._as_arrays(grid)
         self.program, self.constants, shapes = Replication.trace(
@@ -84,9 +87,8 @@ class _Study:
 
     def inside_trace(self) -> Any:
         grid = None if self.grid is None else (self.grid,)
-        leaves = _traced(
-            self.program, self.n_reps, self.constants, self.key, grid, np.uint32(self.start)
-        )
+        run = _traced_runner(self.program, self.n_reps, weakref.ref(self.replicate))
+        leaves = run(self.constants, self.key, grid, np.uint32(self.start))
         return jax.tree.unflatten(self.structure, leaves)
 
     def blocks(self, progress: bool | str | None) -> Iterator[Block]:
@@ -127,17 +129,20 @@ class _Study:
             return jax.tree.unflatten(self.structure, map(in_jax, wholes, self.outputs))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _traced(
-    program: Replication, n_reps: int, constants: Any, key: Array, grid: Any, start: Array
-) -> Any:
-    def at(point: Any) -> Any:
-        one = functools.partial(program.one, constants, key, point)
-        return in_pieces(
-            lambda i: jax.vmap(one)(start + i.astype(jnp.uint32)), n_reps, program.chunk, jnp
-        )
+@functools.lru_cache(MOST_PROGRAMS)
+def _traced_runner(program: Replication, n_reps: int, replicate: weakref.ref[Any]) -> Any:
+    """`replicate` is part of the key because a fingerprint does not cover rules for derivatives."""
 
-    return at(()) if grid is None else lax.map(at, grid)
+    def run(constants: Any, key: Array, grid: Any, start: Array) -> Any:
+        def at(point: Any) -> Any:
+            several = functools.partial(program.several, constants, key, point)
+            return in_pieces(
+                lambda i: several(start + i.astype(jnp.uint32)), n_reps, program.chunk, jnp
+            )
+
+        return at(()) if grid is None else lax.map(at, grid)
+
+    return jax.jit(run)
 
 
 def simulate(

@@ -17,7 +17,13 @@ from .replication import Replication
 # The first replication of a block, its length, and its results at each point of the grid.
 Block = tuple[int, int, list[list[np.ndarray]]]
 
-_run_block = jax.jit(Replication.block, static_argnums=0, compiler_options=ONE_CORE_OPTIONS)
+# Each compiled program holds hundreds of memory maps, of which a process may have 65,530.
+MOST_PROGRAMS = 32
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _block_runner(program: Replication) -> Any:
+    return jax.jit(functools.partial(program.block), compiler_options=ONE_CORE_OPTIONS)
 
 
 def _block_length(program: Replication, count: int, workers: int) -> int:
@@ -34,12 +40,12 @@ def on_this_host(
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     with jax.core.eval_context():
         placed = [jax.device_put((constants, key), device) for device in devices]
-    length = _block_length(program, count, workers)
+    length, run_block = _block_length(program, count, workers), _block_runner(program)
 
     def run(number: int, start: int, size: int) -> Block:
         with jax.enable_x64(x64):
             shared, span = placed[number % len(devices)], (np.uint32(start), np.uint32(size))
-            results = [_run_block(program, *shared, point, *span) for point in points]
+            results = [run_block(*shared, point, *span) for point in points]
         return start, size, [[np.asarray(leaf)[:size] for leaf in leaves] for leaves in results]
 
     pool = concurrent.futures.ThreadPoolExecutor(workers)
@@ -55,8 +61,8 @@ def on_this_host(
         pool.shutdown(cancel_futures=True)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_round(program: Replication, mesh: Any, shared: Any, spans: Any) -> list[Any]:
+@functools.lru_cache(MOST_PROGRAMS)
+def _round_runner(program: Replication, mesh: Any) -> Any:
     """One block on each device of every host. The only communication gathers the results."""
 
     def on_device(shared: Any, spans: Any) -> list[Any]:
@@ -68,7 +74,7 @@ def _run_round(program: Replication, mesh: Any, shared: Any, spans: Any) -> list
     run = jax.shard_map(
         on_device, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
     )
-    return run(shared, spans)
+    return jax.jit(run)
 
 
 def on_all_hosts(
@@ -93,7 +99,7 @@ def on_all_hosts(
             results = [
                 [
                     np.asarray(leaf)
-                    for leaf in _run_round(program, mesh, (constants, key, point), spans)
+                    for leaf in _round_runner(program, mesh)((constants, key, point), spans)
                 ]
                 for point in points
             ]
