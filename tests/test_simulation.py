@@ -1,9 +1,11 @@
+import gc
 import os
 import socket
 import subprocess
 import sys
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -12,8 +14,9 @@ import scipy.integrate
 import scipy.stats
 
 import dahuber_jax as dh
+from dahuber_jax._simulation.scheduling import MOST_PROGRAMS
 
-from .helpers import ROOT, assert_close, compilations, run_python
+from .helpers import ROOT, assert_close, compilations, data, run_python
 
 
 def replicate(key, df=3.0):
@@ -126,6 +129,105 @@ def test_monte_carlo_errors_match_the_spread_between_studies(rng):
     assert_close(table[["bias", "rmse"]].mean(), [0.2, np.sqrt(1.04)], 0.01)
     for name in ("bias", "mean_error", "rmse", "q90"):
         assert table[f"{name}_se"].mean() == pytest.approx(table[name].std(), rel=0.15)
+
+
+@pytest.mark.parametrize("bias", [0.0, 0.1, 0.5])
+def test_the_bias_of_a_vector(rng, bias):
+    estimates = bias / 4 + rng.normal(size=(200, 500, 16))
+    table = pd.DataFrame(dh.summarize_errors(estimates, axis=1, quantiles=[]))
+    assert np.mean(abs(table.bias - bias) < 2 * table.bias_se) > 0.93
+    assert table.bias_se.mean() == pytest.approx(
+        np.sqrt(np.mean((table.bias - bias) ** 2)), rel=0.3
+    )
+
+
+def test_summaries_of_intervals_selections_and_nested_results():
+    X, y = data(batch=(40,))
+    interval = dh.inference(dh.huber_regression(X, y), X, y)
+    lasso = dh.huber_lasso(X, y, 0.9)
+    results = {"a": {"interval": interval, "lasso": lasso}, "b": {"interval": lasso.coef}}
+    truths = {"a": {"interval": [2, -1], "lasso": [2, 0]}, "b": [2, 0]}
+    first, second, third = dh.summarize_errors(results, truths)
+    assert [row["estimator"] for row in (first, third)] == ["a/interval", "b/interval"]
+    lower, upper = interval.lower[:, 1:], interval.upper[:, 1:]
+    assert first["n_reps"] == 40
+    assert_close(first["coverage"], np.mean((lower < [[2, -1]]) & (upper > [[2, -1]])))
+    assert_close(first["length"], np.mean(upper - lower))
+    assert_close(first["rejection"], np.mean(lower * upper > 0))
+    chosen = lasso.coef != 0
+    assert 0 < second["fdr"] < 0.5
+    assert_close(second["fdr"], np.mean(chosen[:, 1] / np.maximum(chosen.sum(axis=1), 1)))
+    assert_close(second["tpr"], chosen[:, 0].mean())
+    assert second["rmse"] == third["rmse"]
+    with pytest.raises(ValueError, match="tuple"):
+        dh.summarize_errors((lower, upper))
+
+
+def test_masked_and_failed_replications_are_left_out():
+    (row,) = dh.summarize_errors(np.ma.masked_greater([1.0, 3.0, 1e6], 10))
+    assert (row["bias"], row["n_failed"]) == (2, 1)
+    (empty,) = dh.summarize_errors([np.nan, np.inf])
+    assert empty.keys() == row.keys()
+    assert np.isnan(empty["rmse"])
+
+
+def test_a_changed_global_gives_the_new_study():
+    settings = {}
+
+    def total(key):
+        shifted = jax.jit(lambda x: x + settings["shift"].astype(np.float32))
+        return shifted(jnp.full(settings["n"], settings["value"]).sum()).sum()
+
+    for n, value, shift in [(3, 1.0, 0), (4, 1.0, 0), (4, 2.0, 0), (4, 2.0, 1)]:
+        settings |= {"n": n, "value": value, "shift": np.full(2, shift)}
+        assert dh.simulate(total, jax.random.key(0), 2)[0] == 2 * (n * value + shift)
+
+
+def test_equal_programs_compile_once_and_few_are_kept():
+    def live():
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    def run(value):
+        return dh.simulate(lambda key: jnp.float32(value), jax.random.key(0), 1, chunk_size=1)
+
+    run(0)
+    with compilations() as seen:
+        run(0)
+    assert not seen
+    for value in range(MOST_PROGRAMS):
+        run(value)
+    before = live()
+    for value in range(1, 9):
+        assert run(-value).item() == -value
+    assert live() <= before
+
+
+def test_lapack_does_not_deadlock():
+    script = """
+import jax, jax.numpy as jnp, numpy as np, dahuber_jax as dh
+def replicate(key):
+    X = dh.distributions.normal(key, (500, 5))
+    y, G, R = X.sum(axis=1), X.T @ X, jnp.linalg.qr(X)[1]
+    many = jnp.linalg.eigvalsh(jnp.stack([G] * 8))
+    return jnp.stack([
+        jnp.linalg.lstsq(X, y)[0], jnp.linalg.solve(G, X.T @ y), jnp.diag(jnp.linalg.inv(G) @ G),
+        jnp.diag(R.T @ R) / jnp.diag(G), jnp.linalg.eigvalsh(G) / many[-1],
+    ])
+assert np.allclose(dh.simulate(replicate, jax.random.key(0), 4000), 1, atol=1e-4)
+traced = jax.jit(lambda key: dh.simulate(replicate, key, 4000))
+assert np.allclose(traced(jax.random.key(0)), 1, atol=1e-4)
+"""
+    result = run_python("-c", script)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_gradient_in_df_where_a_uniform_rounds_to_one():
+    def size(df):
+        return jnp.abs(dh.distributions.student_t(jax.random.key(14), 10**6, df)).mean()
+
+    exact = (scipy.stats.t(5.01).expect(abs) - scipy.stats.t(4.99).expect(abs)) / 0.02
+    assert jax.jit(jax.grad(size))(5.0) == pytest.approx(exact, rel=0.02)
 
 
 def test_several_devices():

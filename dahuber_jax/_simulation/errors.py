@@ -1,75 +1,122 @@
-"""What a simulation study reports: bias, RMSE and error quantiles, each with its uncertainty."""
+"""What a simulation study reports, each measure with its Monte Carlo standard error."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-from .._estimators.cross_validation import LassoCV
-from .._estimators.fits import MeanFit, RegressionFit
+from .outcomes import Outcome, by_estimator, outcomes
 
+Row = dict[str, Any]
+Measure = tuple[str, float, float]  # A name, a value and its Monte Carlo standard error.
 
-def errors_of(estimates: Any, truth: Any) -> np.ndarray:
-    """Estimates less the truth, as NaN where a fit failed. A linear fit gives its slopes."""
-    fit = estimates.fit if isinstance(estimates, LassoCV) else estimates
-    if isinstance(fit, MeanFit | RegressionFit):
-        values = np.array(fit.mean if isinstance(fit, MeanFit) else fit.coef, np.float64)
-        values[~np.asarray(fit.converged)] = np.nan
-    else:
-        values = np.asarray(estimates, np.float64)
-    try:
-        return values - np.broadcast_to(np.asarray(truth, np.float64), values.shape)
-    except ValueError:
-        raise ValueError(
-            f"`truth` of shape {np.shape(truth)} does not suit estimates of shape {values.shape}."
-        ) from None
+QUANTILES = (0.5, 0.9, 0.99)
 
 
-def successful(errors: np.ndarray) -> np.ndarray:
-    """The replications that did not fail, each as a row."""
-    rows = errors.reshape(len(errors), -1)
-    return rows[np.isfinite(rows).all(axis=1)]
+def _mean(name: str, values: Float[np.ndarray, " reps"]) -> Measure:
+    return name, values.mean(), values.std(ddof=1) / np.sqrt(len(values))
 
 
-def _row(errors: np.ndarray, quantiles: Sequence[float]) -> dict[str, Any]:
-    rows = successful(errors)
-    row: dict[str, Any] = {"n_reps": len(errors), "n_failed": len(errors) - len(rows)}
-    if len(rows) < 2:
-        rows = np.full((2, 1), np.nan)
-    count, sizes, mean = len(rows), np.linalg.norm(rows, axis=1), rows.mean(axis=0)
+def _quantile(name: str, values: Float[np.ndarray, " reps"], level: float) -> Measure:
+    # The error is half the gap between the order statistics one binomial deviation to each side.
+    reach = np.sqrt(level * (1 - level) / len(values))
+    low, value, high = np.quantile(values, np.clip([level - reach, level, level + reach], 0, 1))
+    return name, value, (high - low) / 2
 
-    def with_error(name: str, value: Any, terms: np.ndarray) -> None:
-        row[name], row[f"{name}_se"] = float(value), float(terms.std(ddof=1) / np.sqrt(count))
 
-    along = rows[:, 0] if rows.shape[1] == 1 else rows @ mean / (np.linalg.norm(mean) or 1)
-    with_error("bias", along.mean(), along)
-    with_error("mean_error", sizes.mean(), sizes)
-    rmse = np.sqrt(np.mean(sizes**2))
-    with_error("rmse", rmse, sizes**2 / (2 * rmse or 1))
+def _bias(errors: Float[np.ndarray, "reps k"]) -> Measure:
+    """The mean error; for a vector, an estimate of the length of its expected error b."""
+    if errors.shape[1] == 1:
+        return _mean("bias", errors[:, 0])
+    n, mean = len(errors), errors.mean(axis=0)
+    centered = errors - mean
+    # With Σ the errors' covariance, |mean|² overstates |b|² by tr(Σ)/n. What is left has the
+    # variance 4bᵀΣb/n + 2tr(Σ²)/n², and tr(Σ²) is the mean squared product of two replications.
+    bias = np.sqrt(np.maximum(mean @ mean - errors.var(axis=0, ddof=1).sum() / n, 0))
+    products = np.sum(centered[1:] * centered[:-1], axis=1)
+    spread = np.sqrt(4 * np.mean((centered @ mean) ** 2) / n + 2 * np.mean(products**2) / n**2)
+    # The delta method divides by 2|b|, which is known only to within the root of that spread.
+    return "bias", bias, spread and spread / (2 * max(bias, np.sqrt(spread)))
+
+
+def _of_errors(
+    errors: Float[np.ndarray, "reps k"], quantiles: Sequence[float]
+) -> Iterator[Measure]:
+    sizes = np.linalg.norm(errors, axis=1)
+    yield _bias(errors)
+    yield _mean("mean_error", sizes)
+    _, square, square_se = _mean("", sizes**2)
+    yield "rmse", np.sqrt(square), square_se / (2 * np.sqrt(square) or 1)
     for level in quantiles:
-        # Half the gap between the order statistics one binomial deviation to each side.
-        reach = np.sqrt(level * (1 - level) / count)
-        low, value, high = np.quantile(sizes, np.clip([level - reach, level, level + reach], 0, 1))
-        row[f"q{100 * level:g}"], row[f"q{100 * level:g}_se"] = float(value), float(high - low) / 2
+        yield _quantile(f"q{100 * level:g}", sizes, level)
+
+
+def _of_intervals(lower: np.ndarray, upper: np.ndarray, truth: np.ndarray) -> Iterator[Measure]:
+    yield _mean("coverage", np.mean((lower <= truth) & (truth <= upper), axis=1))
+    yield _mean("length", np.mean(upper - lower, axis=1))
+    yield _mean("rejection", np.mean((lower > 0) | (upper < 0), axis=1))
+
+
+def _of_selection(
+    selected: Bool[np.ndarray, "reps k"], nonzero: Bool[np.ndarray, "reps k"]
+) -> Iterator[Measure]:
+    found, false = np.sum(selected & nonzero, axis=1), np.sum(selected & ~nonzero, axis=1)
+    yield _mean("tpr", found / nonzero.sum(axis=1))
+    yield _mean("fdr", false / np.maximum(found + false, 1))
+
+
+def _measures(outcome: Outcome, quantiles: Sequence[float]) -> Iterator[Measure]:
+    if outcome.estimate is not None:
+        yield from _of_errors(outcome.estimate - outcome.truth, quantiles)
+    if outcome.lower is not None and outcome.upper is not None:
+        yield from _of_intervals(outcome.lower, outcome.upper, outcome.truth)
+    if outcome.selected is not None:
+        yield from _of_selection(outcome.selected, outcome.truth != 0)
+
+
+def _row(outcome: Outcome, quantiles: Sequence[float]) -> Row:
+    n_sound = len(outcome.truth)
+    row: Row = {"n_reps": outcome.n_reps, "n_failed": outcome.n_reps - n_sound}
+    if n_sound < 2:  # The same columns, all NaN.
+        outcome = Outcome(0, *(v if v is None else np.zeros((2, 1), v.dtype) for v in outcome[1:]))
+    with np.errstate(invalid="ignore"):  # An infinite length, or no nonzero truth to find.
+        for name, value, error in _measures(outcome, quantiles):
+            pair = (float(value), float(error)) if n_sound >= 2 else (np.nan, np.nan)
+            row[name], row[f"{name}_se"] = pair
     return row
 
 
+def truth_for(name: Hashable, truth: Any) -> Any:
+    """One estimator's truth, from a dict by name or from one that all share."""
+    if not isinstance(truth, Mapping):
+        return truth
+    truths = dict(by_estimator(truth))
+    while name not in truths and isinstance(name, str) and "/" in name:
+        name = name.rpartition("/")[0]
+    if name not in truths:
+        raise ValueError(f"`truth` has no entry for {name!r}, only for {list(truths)}.")
+    return truths[name]
+
+
 def summarize_errors(
-    estimates: Any,
-    truth: Any = 0.0,
-    *,
-    axis: int = 0,
-    quantiles: Sequence[float] = (0.5, 0.9, 0.99),
-) -> list[dict[str, Any]]:
+    estimates: Any, truth: Any = 0.0, *, axis: int = 0, quantiles: Sequence[float] = QUANTILES
+) -> list[Row]:
     """A study's errors, as rows that `pandas.DataFrame` takes.
 
-    Each row has `n_reps`, `n_failed`, `bias`, `mean_error`, `rmse` and quantiles such as `q90`, and
-    a Monte Carlo standard error for each, such as `rmse_se`. Failed fits are counted and left out.
-    A vector's error is its Euclidean length, and its bias is the length of its mean error.
+    Each row has `n_reps`, `n_failed` and the measures below, each with a Monte Carlo standard error
+    such as `rmse_se`. Failed fits, NaN and masked values are counted and left out.
+
+    - Estimates: `bias`, `mean_error`, `rmse` and quantiles such as `q90`. A vector's error is its
+      Euclidean length, and its bias is the length of its expected error.
+    - Intervals, from `inference` or as a dict with `lower` and `upper`: `coverage`, mean `length`,
+      and `rejection`, the share that leave out 0. A vector's entries are averaged.
+    - Sparse fits and multiple tests: the true-positive rate `tpr` and false-discovery rate `fdr`.
 
     Args:
-        estimates: an array or a batch of fits; or a dict of them, whose keys fill `estimator`.
-        truth: what they estimate: for a linear fit, the slopes.
+        estimates: an array or a batch of results; or a dict of them, whose keys fill `estimator`.
+            Nested keys are joined, as in "outer/inner".
+        truth: what they estimate, or a dict of that by estimator. For a linear fit, the slopes.
         axis: that of the replications: 0, or 1 after a grid, whose index fills `point`.
         quantiles: levels of the absolute error.
 
@@ -82,17 +129,11 @@ def summarize_errors(
         raise ValueError(f"`axis` must be 0, or 1 for results on a grid, not {axis!r}.")
     if not all(0 <= level <= 1 for level in quantiles):
         raise ValueError(f"`quantiles` must be between 0 and 1, not {quantiles}.")
-    if isinstance(estimates, Mapping):
-        return [
-            {"estimator": name} | row
-            for name, values in estimates.items()
-            for row in summarize_errors(values, truth, axis=axis, quantiles=quantiles)
-        ]
-    errors = errors_of(estimates, truth)
-    if errors.ndim <= axis:
-        raise ValueError(
-            f"`estimates` of shape {errors.shape} have no replications on axis {axis}."
-        )
-    if axis == 0:
-        return [_row(errors, quantiles)]
-    return [{"point": index} | _row(part, quantiles) for index, part in enumerate(errors)]
+    rows = []
+    for name, result in by_estimator(estimates):
+        for point, outcome in enumerate(outcomes(result, truth_for(name, truth), axis)):
+            labels = {"estimator": name, "point": point if axis else None}
+            rows.append(
+                {k: v for k, v in labels.items() if v is not None} | _row(outcome, quantiles)
+            )
+    return rows

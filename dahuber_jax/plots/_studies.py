@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._simulation.errors import errors_of, successful
+from .._simulation.errors import truth_for
+from .._simulation.outcomes import by_estimator, outcomes
 from ._style import add_legend, labelled_axes
 
 
@@ -18,8 +19,11 @@ def error_quantiles(
     The arguments are as in `summarize_errors`.
     """
     ax, lines = labelled_axes(ax, "quantile level", "absolute error"), {}
-    for name, values in estimates.items():
-        sizes = np.linalg.norm(successful(errors_of(values, truth)), axis=1)
+    for name, values in by_estimator(estimates):
+        (outcome,) = outcomes(values, truth_for(name, truth))
+        if outcome.estimate is None or not len(outcome.estimate):
+            raise ValueError(f"{name!r} has no estimate that did not fail.")
+        sizes = np.linalg.norm(outcome.estimate - outcome.truth, axis=1)
         levels = 1 - np.geomspace(0.5, min(0.1, 2 / len(sizes)), 200)
         lines[name] = ax.plot(levels, np.quantile(sizes, levels))[0]
     ax.set_xscale("logit")
