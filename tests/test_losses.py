@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
+import optax
 import pytest
 
 import dahuber_jax as dh
@@ -79,3 +80,53 @@ def test_a_mother_function_that_overflows_still_fits_a_wild_value():
     y[5] = 1e12
     assert_same_fit(dh.huber_mean(y, loss=naive), dh.huber_mean(y, loss="pseudo_huber_2"))
     assert_close(naive(1e6, 1.0), dh.pseudo_huber_2(1e6, 1.0))
+
+
+def _printing(u):
+    jax.debug.print("{}", u)
+    return FAIR._mother(u)
+
+
+def _hyperbola(u):
+    return jnp.sqrt(1 + u * u) - 1
+
+
+@pytest.mark.parametrize(
+    ("functions", "fault"),
+    [
+        ({"mother": lambda u: jnp.where(u > 0, 1.5, 0.5) * _hyperbola(u)}, "even"),
+        ({"mother": lambda u: _hyperbola(u).sum()}, "one value for each"),
+        ({"mother": lambda u: _hyperbola(u / u.std())}, "depends on the others"),
+        ({"mother": _printing}, "side effect"),
+        ({"mother": lambda u: np.sqrt(1 + u * u) - 1}, "jax.numpy"),
+        ({"mother": lambda u: u * u / 2 if abs(u) < 1 else abs(u) - 0.5}, "jax.numpy"),
+        ({"mother": lambda u: jnp.log1p(u * u) / 2}, "convex"),
+        ({"mother": lambda u: jnp.sqrt(1 + u * u)}, "must be 0"),
+        ({"mother": jnp.abs}, "quadratic"),
+        ({"mother": lambda u: jnp.abs(u) ** 1.5}, "not finite"),
+        ({"mother": _hyperbola, "score": jnp.tanh}, "`score` is not"),
+        ({"mother": _hyperbola, "curvature": lambda u: 1.0}, "`curvature` is not"),
+        ({"mother": _hyperbola, "curvature": 1.0}, "`curvature` must be a function"),
+    ],
+)
+def test_a_wrong_loss_is_refused_when_it_is_made(functions, fault):
+    with pytest.raises(ValueError, match=fault):
+        dh.Loss(**functions)
+
+
+@each_loss
+def test_the_built_in_losses_pass_the_checks(loss):
+    dh.Loss(loss._mother, loss._score, loss._curvature)
+    dh.Loss(lambda u: loss(u, 1.0))
+
+
+def test_other_ways_to_write_a_loss_work():
+    assert_close(dh.Loss(optax.huber_loss).score([0.5, 3.0], 1.0), [0.5, 1])
+    assert_close(dh.Loss(optax.log_cosh).score(0.5, 1.0), np.tanh(0.5))
+    squared = dh.Loss(lambda u: u * u / 2, curvature=lambda u: 1)
+    assert_close(squared.curvature([0.5, 3.0], 1.0), [1, 1])
+    assert_close(jax.jit(lambda r: dh.Loss(_hyperbola).score(r, 1.0))(0.75), 0.6)
+    by_width = jax.jit(
+        lambda c: dh.Loss(lambda u: c * c * _hyperbola(u / c)).score(1.5 + 0 * c, 1.0)
+    )
+    assert_close(by_width(2.0), 1.2)

@@ -2,22 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from .._runtime.precision import call_in_input_precision
-
-UnitFunction = Callable[[Array], Array]
+from .loss_checks import UnitFunction, check_loss
 
 # Every bounded score is flat beyond this, and its square still fits in float32.
 FAR = 2.0**50
 
 
-def clip(u: Array, bound: Any) -> Array:
+def clip(u: Array, bound: Array | float) -> Array:
     """`u` limited to ±bound. Unlike `jnp.clip`, its slope on the bound is 1, as inside."""
     return jnp.where(u > bound, bound, jnp.where(u < -bound, -bound, u))
 
@@ -31,7 +30,9 @@ class Loss:
         curvature: ℓ″. By default it comes from autodiff.
         name: what summaries and plots call the loss.
 
-    Make a loss once and reuse it: each new object compiles the estimators again.
+    The functions are checked here: a loss that is not even, convex and elementwise, has a side
+    effect, or disagrees with its given derivatives raises `ValueError`. Make a loss once and reuse
+    it: each new object compiles the estimators again.
 
     >>> import jax.numpy as jnp, dahuber_jax as dh
     >>> fair = dh.Loss(lambda u: jnp.abs(u) - jnp.log1p(jnp.abs(u)), name="fair")
@@ -49,8 +50,15 @@ class Loss:
     ) -> None:
         if not callable(mother):
             raise TypeError(f"`mother` must be a function of one array, not {mother!r}.")
+        for argument, given in (("score", score), ("curvature", curvature)):
+            if given is not None and not callable(given):
+                raise ValueError(f"`{argument}` must be a function of one array, not {given!r}.")
         self.name = name or getattr(mother, "__name__", "custom")
         self._mother, self._score, self._curvature = mother, score, curvature
+        self._check()
+
+    def _check(self) -> None:
+        check_loss(self._mother, self._raw_score, self._raw_curvature)
 
     def __call__(self, r: Any, tau: Any) -> Any:
         """ℓ_τ(r). It is r²/2 at τ = ∞ and 0 at τ = 0."""
@@ -74,13 +82,13 @@ class Loss:
         return jnp.where(jnp.abs(u) > reach, 0, self._raw_curvature(clip(u, reach)))
 
     def _raw_score(self, u: Array) -> Array:
-        return self._score(u) if self._score else _slope(self._mother, u)
+        return jnp.asarray(self._score(u) if self._score else _slope(self._mother, u), u.dtype)
 
     def _raw_curvature(self, u: Array) -> Array:
         slope = self._curvature(u) if self._curvature else _slope(self._raw_score, u)
-        return slope.astype(u.dtype)
+        return jnp.broadcast_to(jnp.asarray(slope, u.dtype), jnp.shape(slope) or u.shape)
 
-    def _reach(self, dtype: Any) -> Any:
+    def _reach(self, dtype: DTypeLike) -> Array | float:
         """How far out the formulas hold: one such as log(cosh(u)) overflows early."""
         u = jnp.asarray([2.0**k for k in range(1, 51)], dtype)
         score, curvature = self._raw_score(u), self._raw_curvature(u)
@@ -94,13 +102,16 @@ class Loss:
 class _BuiltIn(Loss):
     """A loss whose formulas hold everywhere."""
 
+    def _check(self) -> None:
+        """The tests check these losses, since importing the package must start no backend."""
+
     def unit_score(self, u: Array) -> Array:
         return self._raw_score(u)
 
     def unit_curvature(self, u: Array) -> Array:
         return self._raw_curvature(u)
 
-    def _reach(self, dtype: Any) -> Any:
+    def _reach(self, dtype: DTypeLike) -> Array | float:
         return FAR
 
     def __reduce__(self) -> str:
@@ -149,7 +160,9 @@ def _value(loss: Loss, r: Array, tau: Array) -> Array:
 
 
 @_value.defjvp
-def _value_jvp(loss: Loss, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _value_jvp(
+    loss: Loss, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     # Autodiff would multiply by τ² and divide by τ, which overflows as τ grows.
     (r, tau), (r_dot, tau_dot) = primals, tangents
     value, score = _value(loss, r, tau), _score(loss, r, tau)
