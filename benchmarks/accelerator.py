@@ -59,7 +59,7 @@ def check_hard_data():
         stress.ESTIMATORS[:4], [(30, 0), (40, 3), (40, 3), (60, 8)], strict=True
     ):
         cell = stress.run_cell(
-            np.random.default_rng(0), estimator, "huber", np.float32, shape, False, 1024
+            np.random.default_rng(0), estimator, "huber", np.float32, shape, None, 1024
         )
         counts = stress.tally(*cell[:2])
         table.row(

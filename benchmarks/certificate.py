@@ -1,6 +1,7 @@
 """Checks of a fit against its estimating equations, in plain NumPy and with no library code.
 
-Every function takes a batch: X is (B, n, d), y and w are (B, n).
+Every function takes a batch: X is (B, n, d), y and w are (B, n). The rows' weights w are counts
+unless `relative`, and then they sum to Kish's n.
 """
 
 import statistics
@@ -93,22 +94,24 @@ def residuals(X, y, intercept, coef, eps):
 def equation_errors(
     X, y, w, intercept, coef, tau, *, z=None, by_mad=False, score=SCORES["huber"],
     fit_intercept=True, penalty=None, penalty_factor=1.0, ridge=0.0, standardize=True,
-    eps=2.0**-52,
+    relative=False, eps=2.0**-52,
 ):  # fmt: skip
     """How far a fit is from its equations. With neither `z` nor `by_mad`, τ is fixed."""
     r, noise = residuals(X, y, intercept, coef, eps)
+    c = 1.0 * (w > 0) if relative else w
+    r, noise = (w * r, w * noise) if relative else (r, noise)
     u, n = r / tau[:, None], w.sum(-1)
     psi = score(u)
-    length = np.maximum(_norm(psi, w), 1e-300)
+    length = np.maximum(_norm(psi, c), 1e-300)
     blur = np.where(np.abs(r) <= 2 * tau[:, None] + 4 * noise, noise / tau[:, None], 0)
-    floor = 4 * _norm(np.minimum(blur, 1), w) / length
+    floor = 4 * _norm(np.minimum(blur, 1), c) / length
     if penalty is None:
         Q, condition = _basis(X, w, fit_intercept, eps)
-        score_error = np.linalg.norm(np.einsum("bnp,bn->bp", Q, w * psi), axis=-1) / length
+        score_error = np.linalg.norm(np.einsum("bnp,bn->bp", Q, c * psi), axis=-1) / length
         score_floor = floor + 4 * eps * condition
     else:
         design, scale, deviation = _standardized(X, w, fit_intercept)
-        pull = np.einsum("bnp,bn->bp", design, w * psi) / n[:, None] * tau[:, None]
+        pull = np.einsum("bnp,bn->bp", design, c * psi) / n[:, None] * tau[:, None]
         s = deviation if standardize else np.ones_like(scale)
         per_unit = s / np.where(scale > 0, scale, np.inf)
         bound = np.reshape(penalty, (-1, 1)) * penalty_factor * per_unit
@@ -122,7 +125,7 @@ def equation_errors(
         tau_error = np.abs(MAD_TO_TAU * mad(r, w) / tau - 1)
         floor = np.maximum(floor, 8 * blur.max(-1))
     elif z is not None:
-        tau_error = np.abs(np.sum(w * np.minimum(np.abs(u), 1) ** 2, axis=-1) / z - 1)
+        tau_error = np.abs(np.sum(c * np.minimum(np.abs(u), 1) ** 2, axis=-1) / z - 1)
     return Errors(score_error, tau_error, score_floor, 4 * floor)
 
 
@@ -166,7 +169,20 @@ def _as_batch(fit, X, y, weights):
     X = np.zeros((y.shape[1], 0)) if X is None else np.asarray(X, float)
     X = np.broadcast_to(X, batch + X.shape[-2:]).reshape(len(y), *X.shape[-2:])
     w = np.broadcast_to(1.0 if weights is None else weights, (*batch, y.shape[1])).reshape(y.shape)
-    return np.where(w[..., None] > 0, X, 0), np.where(w > 0, y, 0), w.astype(float)
+    w = w.astype(float)
+    if fit.weighting == "weights":
+        w = w / w.max(-1, keepdims=True)
+        w = w * w.sum(-1, keepdims=True) / np.sum(w**2, axis=-1, keepdims=True)
+    return np.where(w[..., None] > 0, X, 0), np.where(w > 0, y, 0), w
+
+
+def rare_event_cap(y, counts):
+    """A quarter of the rows that differ from a value which over half share; else infinity."""
+    order = np.argsort(y, axis=-1)
+    upper = np.cumsum(np.take_along_axis(counts, order, -1), axis=-1)
+    middle = np.take_along_axis(order, np.argmax(upper >= upper[:, -1:] / 2, -1)[:, None], -1)
+    others = np.sum(counts * (y != np.take_along_axis(y, middle, -1)), axis=-1)
+    return np.where((others > 0) & (others < upper[:, -1] / 2), others / 4, np.inf)
 
 
 def _stages(fit, X, y, w, z, options):
@@ -177,9 +193,13 @@ def _stages(fit, X, y, w, z, options):
 
     n, eps = w.sum(-1), float(np.finfo(fit.tau.dtype).eps)
     common = {"score": options.pop("score", None) or SCORES[fit.loss.name], "eps": eps}
-    log_n = np.log(n) if z is None else np.broadcast_to(z, n.shape)
+    relative = fit.weighting == "weights"
+    counts = 1.0 * (w > 0) if relative else w
+    rows, cap = counts.sum(-1), rare_event_cap(y, counts)
+    log_n = np.minimum(np.log(n), cap) if z is None else np.broadcast_to(z, n.shape)
+    of_mean = {"z": log_n, "relative": relative}
     if not hasattr(fit, "coef"):
-        rule = {} if fit.tau_is_fixed else {"z": log_n}
+        rule = {} if fit.tau_is_fixed else of_mean
         return [((X, y, w, field("mean"), X[:, 0], field("tau")), common | rule)]
 
     coef, first = field("coef", -1), common | options | {"fit_intercept": fit.fit_intercept}
@@ -192,19 +212,22 @@ def _stages(fit, X, y, w, z, options):
     elif z is not None:
         first["z"] = log_n
     elif "penalty" in first:
-        first["z"] = np.log(n * np.maximum((_standardized(X, w, True)[2] > 0).sum(-1), 1))
+        log_nd = np.log(n * np.maximum((_standardized(X, w, True)[2] > 0).sum(-1), 1))
+        first["z"] = np.minimum(np.where(log_nd < rows, log_nd, rows / 2), cap)
     else:
         # A direction at the edge of rounding may count toward the rank or not.
         least = (np.abs(_basis(X, w, fit.fit_intercept, eps)[0]).max(1) > 0).sum(-1)
         most = (np.abs(_basis(X, w, fit.fit_intercept, 2.0**-62)[0]).max(1) > 0).sum(-1)
         ranks = np.clip(np.arange(X.shape[-1] + 2), least[:, None], most[:, None])
-        choices = np.minimum(ranks + np.log(n)[:, None], (n[:, None] - ranks) / 2)
+        choices = np.minimum(ranks + np.log(n)[:, None], (rows[:, None] - ranks) / 2)
+        choices = np.minimum(choices, cap[:, None])
         nearest = np.argmin(np.abs(choices - field("z", 1)), axis=-1)
         first["z"] = choices[np.arange(len(n)), nearest]
+    first["relative"] = relative and "z" in first
     stages = [((X, y, w, field("first_intercept"), coef, field("tau")), first)]
     if fit.method == "two_step":
         stages.append(
-            ((X, y, w, field("intercept"), coef, field("intercept_tau")), common | {"z": log_n})
+            ((X, y, w, field("intercept"), coef, field("intercept_tau")), common | of_mean)
         )
     return stages
 
@@ -244,6 +267,8 @@ def certified(fit, X, y, weights=None, z=None, tol=None, **options):
 
 def _zero_scale_stage(args, kwargs, rows):
     X, y, w, intercept, coef = args
+    if kwargs.get("relative"):
+        w = 1.0 * (w > 0)  # Far from 0, a weight does not change the score.
     if "penalty" in kwargs:
         # As τ falls the loss vanishes beside the penalty, so only unpenalised slopes are left.
         free = np.reshape(kwargs["penalty"], (-1, 1))[rows] * kwargs.get("penalty_factor", 1) == 0

@@ -8,7 +8,6 @@ import collections
 import itertools
 import warnings
 
-import jax
 import numpy as np
 
 import dahuber_jax as dh
@@ -46,6 +45,7 @@ def draw_noise(rng, count, n):
             rng.choice([-1, 1], shape),
             often * rng.lognormal(0, 1.5, shape),
             normal + rarely * 10 ** rng.uniform(1, 12, (count, 1)),
+            rarely * rng.choice([1, 1, 7], shape),
             4 * rng.integers(3, size=shape) + 0.01 * normal,
         ],
     )
@@ -70,13 +70,29 @@ def draw_design(rng, count, n, d):
     )
 
 
-def draw_weights(rng, count, n, least):
+def draw_counts(rng, count, n, least):
     shape = (count, n)
     length = rng.integers(least, n + 1, (count, 1))
     weights = _pick(
         rng, [np.arange(n) < length, rng.poisson(1.5, shape), rng.exponential(2, shape)]
     )
     return np.where(weights.sum(-1, keepdims=True) >= least, weights, 1)
+
+
+def draw_relative_weights(rng, count, n, least):
+    """Survey, precision and decaying weights, at any scale, with some rows left out."""
+    shape = (count, n)
+    kinds = [
+        rng.choice([1, 10], shape),
+        rng.lognormal(0, 1.5, shape),
+        rng.uniform(0.8, 1, (count, 1)) ** np.arange(n)[::-1],
+    ]
+    kept = draw_counts(rng, count, n, least) > 0
+    kept |= kept.sum(-1, keepdims=True) < least
+    return _pick(rng, kinds) * kept * 10 ** rng.uniform(-10, 10, (count, 1))
+
+
+WEIGHTINGS = {"counts": draw_counts, "weights": draw_relative_weights}
 
 
 def draw(rng, count, n, d, dtype):
@@ -93,15 +109,15 @@ def draw(rng, count, n, d, dtype):
     return (X * units).astype(dtype), (y * scale).astype(dtype), scale
 
 
-def run_cell(rng, estimator, loss, dtype, shape, weighted, count):
+def run_cell(rng, estimator, loss, dtype, shape, weighting, count):
     """Fit `count` problems. Gives the fit, whether each claim holds, and the inputs."""
     n, d = shape
     X, y, scale = draw(rng, count, n, d, dtype)
     is_lasso = estimator.startswith("lasso")
-    weights = (
-        draw_weights(rng, count, n, 2 if is_lasso else d + 2).astype(dtype) if weighted else None
-    )
-    options = {"loss": loss, "weights": weights}
+    options, weights = {"loss": loss}, None
+    if weighting:
+        weights = WEIGHTINGS[weighting](rng, count, n, 2 if is_lasso else d + 2).astype(dtype)
+        options[weighting] = weights
     with warnings.catch_warnings(action="ignore", category=dh.FitWarning):
         if estimator == "mean":
             X, fit = None, dh.huber_mean(y, axis=-1, **options)
@@ -141,14 +157,13 @@ def main():
         # Each cell compiles, so shapes and weights rotate over the losses and precisions.
         for index, (loss, dtype) in enumerate(cells):
             shape = shapes[(index // 2 + 2 * (index % 2) + arguments.seed) % len(shapes)]
-            weighted = (index + index // 2 + arguments.seed) % 3 == 0
+            weighting = (None, *WEIGHTINGS)[(index + index // 2 + arguments.seed) % 3]
             wanted = int(np.ceil(arguments.problems * share / len(cells)))
             for start in range(0, wanted, 2000):
                 size = min(2000, wanted - start)
                 counts.update(
-                    tally(*run_cell(rng, estimator, loss, dtype, shape, weighted, size)[:2])
+                    tally(*run_cell(rng, estimator, loss, dtype, shape, weighting, size)[:2])
                 )
-            jax.clear_caches()
         everything.update(counts)
         print(f"{estimator:16}" + "".join(f"{counts[name]:16}" for name in columns), flush=True)
     print(f"{'all':16}" + "".join(f"{everything[name]:16}" for name in columns))

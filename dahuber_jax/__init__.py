@@ -1,12 +1,12 @@
 """Tuning-free Huber estimation in JAX: means, regressions and Lasso fits for heavy tails."""
 
-from . import _comparisons, _inference, _simulation, _training, distributions
+from . import _comparisons, _inference, _pickles, _simulation, _training, distributions
 from ._comparisons import *  # noqa: F403
 from ._estimators.covariance import CovarianceFit, huber_cov
 from ._estimators.cross_validation import LassoCV, huber_lasso_cv
-from ._estimators.fits import LassoFit, LassoPath, MeanFit, RegressionFit
-from ._estimators.lasso import huber_lasso, huber_lasso_path
-from ._estimators.mean import huber_mean, huber_regression, solve_tau, truncated_mean
+from ._estimators.lasso import LassoFit, LassoPath, huber_lasso, huber_lasso_path
+from ._estimators.mean import MeanFit, huber_mean, solve_tau, truncated_mean
+from ._estimators.regression import RegressionFit, huber_regression
 from ._estimators.reporting import FitWarning
 from ._inference import *  # noqa: F403
 from ._model.losses import (
@@ -50,3 +50,7 @@ __all__ += _comparisons.__all__
 __all__ += _inference.__all__
 __all__ += _simulation.__all__
 __all__ += _training.__all__
+
+__version__ = "0.2.0.dev0"
+
+_pickles.install(globals())

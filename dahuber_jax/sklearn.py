@@ -75,7 +75,7 @@ class DAHuberRegressor(_Linear):
 
     def _solve(self, X: np.ndarray, y: np.ndarray, sample_weight: Any, options: dict) -> Any:
         X, weights = _padded(X, sample_weight)
-        return dh.huber_regression(X, np.pad(y, (0, len(X) - len(y))), weights=weights, **options)
+        return dh.huber_regression(X, np.pad(y, (0, len(X) - len(y))), counts=weights, **options)
 
 
 def _lasso_arguments(X: np.ndarray, y: np.ndarray, sample_weight: Any, options: dict) -> dict:
@@ -89,7 +89,7 @@ def _lasso_arguments(X: np.ndarray, y: np.ndarray, sample_weight: Any, options: 
     # scikit-learn expects weights and repeated rows to agree to 1e-7 in each prediction.
     if options["tol"] is None and X.dtype == np.float64:
         options = options | {"tol": 1e-10}
-    return options | {"X": X, "y": y, "weights": weights, "penalty_factor": factor}
+    return options | {"X": X, "y": y, "counts": weights, "penalty_factor": factor}
 
 
 def _without_padding(fit: dh.LassoFit, d: int) -> dh.LassoFit:
@@ -161,7 +161,9 @@ class DAHuberLassoCV(_Linear):
         if not isinstance(folds, int | np.integer):
             folds = list(check_cv(folds).split(X, y))
         arguments = _lasso_arguments(X, y, sample_weight, options)
-        result = dh.huber_lasso_cv(**arguments, folds=folds, seed=seed)
+        result = dh.huber_lasso_cv(
+            weights=arguments.pop("counts"), **arguments, folds=folds, seed=seed
+        )
         self.penalty_ = result.fit.penalty
         self.penalties_, self.scores_ = result.penalties, result.scores
         return _without_padding(result.fit, X.shape[1])

@@ -165,7 +165,7 @@ def test_influence_on_a_batch_of_regressions():
     X, y = data(batch=(3,), n=30)
     fit, step = dh.huber_regression(X, y, tol=1e-13), 1e-7
     weights = 1 - step + 30 * step * (np.arange(30) == 4)
-    moved = dh.huber_regression(X, y, weights=weights, z=fit.z, tol=1e-13)
+    moved = dh.huber_regression(X, y, counts=weights, z=fit.z, tol=1e-13)
     result = dh.influence(fit, X, y)
     assert_close(
         np.c_[result.estimate[:, 4], result.tau[:, 4]], (values(moved) - values(fit)) / step, 1e-3

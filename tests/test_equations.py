@@ -138,21 +138,22 @@ def test_row_order(estimator, seed):
 
 @each_estimator
 @given(seeds)
-def test_weights_are_repeated_rows(estimator, seed):
+def test_counts_are_repeated_rows(estimator, seed):
     X, y = data(seed)
     rows = np.random.default_rng(seed).integers(len(y), size=len(y))
-    weights = np.bincount(rows, minlength=len(y))
-    assert_same_fit(estimator(X, y, weights=weights), estimator(X[rows], y[rows]))
+    counts = np.bincount(rows, minlength=len(y))
+    assert_same_fit(estimator(X, y, counts=counts), estimator(X[rows], y[rows]))
 
 
 @pytest.mark.parametrize(
     "cell",
     [
-        ("mean", "pseudo_huber_1", np.float32, (7, 0), True, 3000),
-        ("mean", "huber", np.float64, (2, 0), False, 1000),
-        ("one_step", "huber", np.float64, (8, 2), False, 1500),
-        ("two_step", "smoothed_huber_2", np.float32, (20, 9), True, 500),
-        ("lasso_one_step", "huber", np.float64, (20, 30), False, 300),
+        ("mean", "pseudo_huber_1", np.float32, (7, 0), "counts", 3000),
+        ("mean", "huber", np.float64, (2, 0), None, 1000),
+        ("one_step", "huber", np.float64, (8, 2), None, 1500),
+        ("one_step", "huber", np.float32, (8, 2), "weights", 1500),
+        ("two_step", "smoothed_huber_2", np.float32, (20, 9), "counts", 500),
+        ("lasso_one_step", "huber", np.float64, (20, 30), None, 300),
     ],
     ids=lambda cell: f"{cell[0]}-{cell[1]}",
 )

@@ -88,16 +88,16 @@ def test_exact_hit():
 )
 def test_ties(x, mean):
     with warns(dh.Status.ZERO_SCALE):
-        fit = dh.huber_mean(x)
+        fit = dh.huber_mean(x, z=np.log(100))
     assert (fit.mean, fit.tau, fit.status, fit.converged) == (mean, 0, dh.Status.ZERO_SCALE, True)
     assert fit.n_iter <= 5
 
 
 def test_nearly_too_many_ties_keep_a_positive_tau():
     x = np.r_[np.zeros(2992), np.arange(1, 9)]  # Eight others, against z = 8.006.
-    fit = dh.huber_mean(x)
+    fit = dh.huber_mean(x, z=np.log(3000))
     assert fit.tau > 0
-    assert certificate.certified(fit, None, x).all()
+    assert certificate.certified(fit, None, x, z=np.log(3000)).all()
 
 
 @each_linear
@@ -237,6 +237,6 @@ def test_a_collapse_follows_a_nearly_flat_ridge_to_its_end():
     X = np.array([[-0.69029954], [-4.66174565], [-0.69035354]])
     y, weights = np.array([0, 46.25063097, 0]), np.array([1.0, 3, 1])
     with silence():
-        fit = dh.huber_regression(X, y, weights=weights, method="two_step")
+        fit = dh.huber_regression(X, y, counts=weights, method="two_step")
     assert fit.status == dh.Status.ZERO_SCALE
     assert certificate.certified(fit, X, y, weights).all()

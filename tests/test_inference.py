@@ -53,7 +53,7 @@ def test_weights_missing_rows_offsets_and_wild_values(rng):
     weights = np.bincount(rows, minlength=100)
     late, holes = X + 1.7e9, np.where(weights == 0, np.nan, y)
     result = dh.inference(
-        dh.huber_regression(late, holes, weights=weights), late, holes, weights=weights
+        dh.huber_regression(late, holes, counts=weights), late, holes, weights=weights
     )
     assert_close(np.array(result)[:, 1:], np.array(expected)[:, 1:])
     wild = [np.r_[value, y[1:]] for value in (1e8, 1e15)]

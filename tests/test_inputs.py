@@ -137,7 +137,6 @@ FRAME = pd.DataFrame(X, columns=["a", "b"])
         ({"X": np.stack([X] * 3), "y": np.stack([Y] * 2)}, "do not broadcast"),
         ({"weights": np.zeros(100)}, "No observation"),
         ({"weights": np.r_[-1, np.ones(99)]}, "negative"),
-        ({"weights": np.full(100, 0.01)}, "count observations"),
         ({"z": 0}, "`z`"),
         ({"z": 100}, "`z`"),
         ({"z": np.nan}, "`z`"),

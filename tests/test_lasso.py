@@ -42,16 +42,14 @@ def test_squared_error_without_standardising_is_the_elastic_net(rng):
 @pytest.mark.parametrize("method", ["one_step", "two_step"])
 def test_a_default_path_starts_where_the_first_slope_enters(rng, method):
     X, y = wide()
-    options = {"method": method, "weights": rng.integers(1, 3, 60), "loss": "pseudo_huber_1"}
+    options = {"method": method, "counts": rng.integers(1, 3, 60), "loss": "pseudo_huber_1"}
     path = dh.huber_lasso_path(X, y, **options)
     assert (np.diff(path.penalty) < 0).all()
     assert not path.coef[0].any()
-    assert certificate.certified(path, X, y, options["weights"]).all()
-    scores = options["weights"] * dh.pseudo_huber_1.score(y - path.first_intercept[0], path.tau[0])
-    deviations = np.sqrt(np.cov(X.T, fweights=options["weights"], ddof=0).diagonal())
-    assert_close(
-        path.penalty[0], np.max(np.abs(scores @ X) / deviations) / options["weights"].sum()
-    )
+    assert certificate.certified(path, X, y, options["counts"]).all()
+    scores = options["counts"] * dh.pseudo_huber_1.score(y - path.first_intercept[0], path.tau[0])
+    deviations = np.sqrt(np.cov(X.T, fweights=options["counts"], ddof=0).diagonal())
+    assert_close(path.penalty[0], np.max(np.abs(scores @ X) / deviations) / options["counts"].sum())
     assert_close(path.predict(X)[20], path.at(20).predict(X))
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._inputs.arrays import namespace
 from .._inputs.data import rows_problem
 from .._inputs.narrowing import narrowed
 from .._inputs.options import as_loss, check_choice
@@ -19,7 +18,7 @@ from .._numerics.factorizations import eigh
 from .._numerics.rows import dot, triangle_positions
 from .._runtime.host import is_off_host
 from .._runtime.pieces import in_pieces, over_batch, piece_length
-from .._runtime.precision import call_in_input_precision, host_dtype, jax_dtype
+from .._runtime.precision import call_in_input_precision, host_dtype, jax_dtype, namespace
 from .mean import huber_mean
 from .reporting import quietly, warn_of
 
@@ -93,7 +92,7 @@ def _means(samples: Any, weights: Any, z: Any, loss: Loss) -> tuple[Any, Any, An
     n = samples.shape[-1] if weights is None else weights.sum(axis=-1)
     usable = True if z is None else z < n
     fit = huber_mean(
-        samples, axis=-1, weights=weights, loss=loss, z=z if z is None else xp.where(usable, z, 0.5)
+        samples, axis=-1, counts=weights, loss=loss, z=z if z is None else xp.where(usable, z, 0.5)
     )
     status = xp.where(
         usable | (fit.status == Status.NONFINITE), fit.status, np.int32(Status.ZERO_SCALE)
@@ -210,8 +209,11 @@ def huber_cov(
      [1. 2.]]
     """
     check_choice("method", method, ("centered", "pairwise"))
-    problem, options = rows_problem(X, weights, nan_policy), (method, bool(psd), as_loss(loss))
-    X, weights = problem.X, problem.weights
+    problem, options = (
+        rows_problem(X, None, weights, nan_policy),
+        (method, bool(psd), as_loss(loss)),
+    )
+    X, weights = problem.X, problem.counts
     n, d = X.shape[-2:]
     if method == "pairwise" and not 0 < n * (n - 1) // 2 * d <= PAIRWISE_LIMIT:
         raise ValueError(

@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._inputs.arrays import aligned, as_array, column_names, is_pandas, namespace
+from .._inputs.arrays import aligned, as_array, column_names, is_pandas
 from .._inputs.data import regression_problem
 from .._inputs.options import check_choice
-from .._model.problem import CORE_NDIM, Status
+from .._model.problem import AXES, Status
 from .._runtime.pieces import over_batch, piece_length
-from .._runtime.precision import is_traced
+from .._runtime.precision import is_traced, namespace
 from .._solvers.path import prediction_losses
-from .fits import LassoFit
-from .lasso import DEFAULT_GRID_SIZE, huber_lasso_path
+from .lasso import DEFAULT_GRID_SIZE, LassoFit, huber_lasso_path
 from .mean import solve_tau
 from .reporting import quietly, warn_of
 
@@ -105,7 +104,7 @@ def _scores(r: Any, weights: Any, fit: Any) -> tuple[Any, Any, Any]:
     # The τ of the penalty that predicts best serves all, so that scores can be compared.
     z = _NORMAL_SHARE * n if fit.method == "two_step" else xp.log(n * fit.coef.shape[-1])
     z = xp.nan_to_num(xp.clip(z, 0.1, xp.maximum(n / 2, 0.1)), nan=0.1)
-    taus = solve_tau(r, z, axis=(-2, -1), weights=weights)
+    taus = solve_tau(r, z, axis=(-2, -1), counts=weights)
     largest = xp.abs(r).max(axis=(-3, -2, -1))
     tau = xp.where(taus > 0, taus, xp.inf).min(axis=-1)
     tau = xp.where(tau < xp.inf, tau, xp.where(largest > 0, largest, 1))
@@ -151,7 +150,7 @@ def huber_lasso_cv(
     [7]
     """
     check_choice("rule", rule, ("min", "1se"))
-    problem = regression_problem(X, y, weights, nan_policy)
+    problem = regression_problem(X, y, None, weights, nan_policy)
     n, d = problem.X.shape[-2:]
     if is_pandas(X):
         folds = aligned(folds, "folds", X.index, "that of `X`")
@@ -160,20 +159,18 @@ def huber_lasso_cv(
             options["penalty_factor"] = aligned(
                 factor, "penalty_factor", X.columns, "`X`'s columns"
             )
-    trains, tests = _splits(folds, problem.weights, n, seed)
-    numeric = {"penalties": penalties} | {
-        k: options.pop(k) for k in CORE_NDIM._fields if k in options
-    }
+    trains, tests = _splits(folds, problem.counts, n, seed)
+    numeric = {"penalties": penalties} | {k: options.pop(k) for k in AXES if k in options}
     numeric = {name: as_array(value, name) for name, value in numeric.items() if value is not None}
-    xp = namespace(problem.X, problem.y, problem.weights, *filter(is_traced, numeric.values()))
+    xp = namespace(problem.X, problem.y, problem.counts, *filter(is_traced, numeric.values()))
 
     def validate(X: Any, y: Any, weights: Any, trains: Any, tests: Any, *values: Any) -> LassoCV:
         given = dict(zip(numeric, values, strict=True))
-        path = huber_lasso_path(X, y, weights=weights, **given, **options)
+        path = huber_lasso_path(X, y, counts=weights, **given, **options)
         X, y, weights, given = _frozen((X, y, weights, given | {"penalties": path.penalty}))
 
         def per_fold(name: str, value: Any) -> Any:
-            core = getattr(CORE_NDIM, name)
+            core = len(AXES[name])
             return value if value.ndim == core else namespace(value).expand_dims(value, -1 - core)
 
         def counted(rows: Any) -> Any:
@@ -182,7 +179,7 @@ def huber_lasso_cv(
         X, y = per_fold("X", X), per_fold("y", y)
         given["penalties"] = xp.nan_to_num(given["penalties"])  # A failed data set fails alone.
         given = {name: per_fold(name, value) for name, value in given.items()}
-        fits = huber_lasso_path(X, y, weights=counted(trains), **given, **options)
+        fits = huber_lasso_path(X, y, counts=counted(trains), **given, **options)
         # Two steps are judged on their slopes, by the residuals that those were fitted to.
         fitted = dataclasses.replace(fits, level=fits.first_level).predict(X)
         r = namespace(y).broadcast_to(y[..., None, :], fitted.shape) - fitted
@@ -199,8 +196,8 @@ def huber_lasso_cv(
         fit = dataclasses.replace(fit, status=status)
         return LassoCV(fit, path.penalty, scores * squared, stderr * squared)
 
-    fields = [(problem.X, 2), (problem.y, 1), (problem.weights, 1), (trains, 2), (tests, 2)]
-    fields += [(value, min(value.ndim, getattr(CORE_NDIM, k))) for k, value in numeric.items()]
+    fields = [(problem.X, 2), (problem.y, 1), (problem.counts, 1), (trains, 2), (tests, 2)]
+    fields += [(value, min(value.ndim, len(AXES[k]))) for k, value in numeric.items()]
     length = piece_length(8 * (n + d) * DEFAULT_GRID_SIZE * trains.shape[-2], cpu_bytes=2**26)
     with quietly(), np.errstate(all="ignore"):
         result = over_batch(validate, fields, length, xp)

@@ -1,5 +1,6 @@
 """The route from checked input to a fit: where it is solved, in what precision, and as what."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs.narrowing import narrowed
-from .._model.problem import Problem, Settings, Solution
+from .._model.problem import AXES, Problem, Settings, Solution
 from .._runtime.host import is_off_host, solve_on_host
-from .._runtime.precision import host_dtype, jax_dtype
+from .._runtime.pieces import over_batch, piece_length
+from .._runtime.precision import call_in_input_precision, host_dtype, jax_dtype
 from .._runtime.traced import solve_traced
 from .._solvers.catalog import TRUNCATION, Solver
-from .reporting import warn_of
 
 T = TypeVar("T")
 
@@ -50,22 +51,24 @@ def _moved_back(solution: Solution, X_origin: Any, y_origin: Any, is_path: bool)
     return solution._replace(first=first, second=second, center=center)
 
 
-def fit(solver: Solver, settings: Settings, problem: Problem, build: Callable[[Solution], T]) -> T:
+def solve(
+    solver: Solver, settings: Settings, problem: Problem, build: Callable[[Solution], T]
+) -> T:
     """Solve `problem`, and let `build` make the result from its solution."""
     given = [value for value in problem if value is not None]
     data = [value for value in (problem.y, problem.X) if value is not None]
     if any(map(is_off_host, given)):
         solution = _solve_in_jax(solver, settings, problem, jax_dtype(*data))
-        warn_of(solution.status)
         return build(solution)
 
-    in_jax = [value for value in (*data, problem.weights) if isinstance(value, jax.Array)]
+    in_jax = [
+        value for value in (*data, problem.counts, problem.weights) if isinstance(value, jax.Array)
+    ]
     dtype = result_dtype = host_dtype(*data)
     if in_jax:
         result_dtype = jax_dtype(*data)
         dtype = np.promote_types(dtype, result_dtype)
     solution = solve_on_host(solver, settings, problem, dtype).unpack()
-    warn_of(solution.status)
     if not in_jax:
         return jax.tree.map(
             lambda leaf: leaf[()] if leaf.ndim == 0 else leaf.copy(), build(solution)
@@ -89,3 +92,37 @@ def _centered_for(solution: Solution, dtype: np.dtype) -> Solution:
     for stage in filter(None, (solution.first, solution.second)):
         np.asarray(stage.theta)[..., 0] += shift
     return solution._replace(center=center)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _each(function: Any, static: Any, structure: Any, cores: Any, *leaves: Any) -> Any:
+    def one(*leaves: Any) -> Any:
+        problem, extras = structure.unflatten(leaves)
+        return function(static, problem.normalized(), extras)
+
+    def piece(*leaves: Any) -> Any:
+        axes = [0 if v.ndim > core else None for v, core in zip(leaves, cores, strict=True)]
+        return (jax.vmap(one, axes) if 0 in axes else one)(*leaves)
+
+    size = sum(int(np.prod(v.shape[v.ndim - c :])) for v, c in zip(leaves, cores, strict=True))
+    return over_batch(
+        piece, list(zip(leaves, cores, strict=True)), piece_length(8 * size, 2**18), jnp
+    )
+
+
+def for_each_replication(
+    function: Callable[[Any, Problem, Any], T], static: Any, problem: Problem, extras: Any = None
+) -> T:
+    """`function(static, problem, extras)` for each replication of a batch, stacked.
+
+    The leaves of `extras` start with the batch axes, of which its leaf of least rank has no more.
+    `function` gets a normalised problem, to which rows of count 0 may have been appended.
+    """
+    own = jax.tree.leaves(extras)
+    batch_ndim = min((np.ndim(leaf) for leaf in own), default=0)
+    cores = [len(AXES[name]) for name, value in problem._asdict().items() if value is not None]
+    cores += [np.ndim(leaf) - batch_ndim for leaf in own]
+    leaves, structure = jax.tree.flatten((problem, extras))
+    n_data = (problem.y is not None) + (problem.X is not None)
+    run = functools.partial(_each, function, static, structure, tuple(cores))
+    return call_in_input_precision(run, *leaves[:n_data], options=leaves[n_data:])

@@ -1,29 +1,84 @@
 """The public estimators with a penalty."""
 
 import dataclasses
+from dataclasses import field
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from .._inputs.arrays import aligned, column_names, is_pandas, namespace
+from .._inputs.arrays import aligned, column_names, is_pandas
 from .._inputs.data import regression_problem, with_options
 from .._inputs.options import linear_settings
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Settings, Solution
-from .._runtime.precision import is_traced
+from .._runtime.precision import is_traced, namespace
 from .._solvers.catalog import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION, Solver
-from .dispatch import fit
-from .fits import LassoFit, LassoPath
-
-F = TypeVar("F", bound=LassoFit)
+from .dispatch import solve
+from .fits import STATIC
+from .regression import Names, RegressionFit, linear_values
+from .reporting import reported
 
 DEFAULT_GRID_SIZE = 50
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LassoFit(RegressionFit):
+    """A linear fit with a `penalty`, given or chosen. The other fields repeat the call's."""
+
+    penalty: Any
+    penalty_factor: Any = field(repr=False)
+    ridge: Any = field(repr=False)
+    standardize: bool = field(metadata=STATIC, repr=False)
+
+    @property
+    def settings(self) -> Settings:
+        return super().settings._replace(standardize=self.standardize, kind="l1")
+
+    def posed(self, problem: Problem) -> Problem:
+        options = {name: getattr(self, name) for name in ("penalty", "penalty_factor", "ridge")}
+        return super().posed(problem)._replace(**options)
+
+    def refit(self, problem: Problem) -> "LassoFit":
+        return fit_lasso(self.posed(problem), self.settings, self.feature_names)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LassoPath(LassoFit):
+    """Lasso fits at falling penalties, which are the last batch axis.
+
+    `coef` has shape (..., penalties, d), and `predict` gives (..., penalties, m).
+    """
+
+    @property
+    def penalties(self) -> Any:
+        return self.penalty
+
+    def at(self, index: Any) -> LassoFit:
+        """The fit at one position of the grid, which may differ between replications."""
+        xp, axis = namespace(self.penalty, index), self.penalty.ndim - 1
+        index = xp.broadcast_to(index, self.penalty.shape[:-1])
+
+        def pick(leaf: Any) -> Any:
+            at = index.reshape(index.shape + (1,) * (leaf.ndim - axis))
+            return xp.take_along_axis(leaf, at, axis).squeeze(axis)[()]
+
+        return LassoFit(**vars(jax.tree.map(pick, self)))
+
+    def _predict(self, X: Any) -> Any:
+        center, coef = self.center[..., 0, :], self.coef.swapaxes(-1, -2)
+        return linear_values(X, center, coef, self.level[..., None, :]).swapaxes(-1, -2)
+
+
+F = TypeVar("F", bound=LassoFit)
+
+
 def _lasso_problem(
-    X: Any, y: Any, weights: Any, nan_policy: str, penalty_factor: Any, **options: Any
+    X: Any, y: Any, weights: Any, counts: Any, nan_policy: str, penalty_factor: Any, **options: Any
 ) -> Problem:
-    problem = regression_problem(X, y, weights, nan_policy)
+    problem = regression_problem(X, y, weights, counts, nan_policy)
     labels = X.columns if is_pandas(X) and X.ndim == 2 else None
     factor = aligned(penalty_factor, "penalty_factor", labels, "the columns of `X`")
     problem = with_options(problem, penalty_factor=factor, **options)
@@ -45,7 +100,7 @@ def _is_unpenalized(problem: Problem) -> bool:
     return not any(np.any(np.asarray(term)) for term in terms)
 
 
-def _fit(kind: type[F], solver: Solver, settings: Settings, problem: Problem, X: Any) -> F:
+def _fit(kind: type[F], solver: Solver, settings: Settings, problem: Problem, names: Names) -> F:
     def build(solution: Solution) -> F:
         penalty: Any = solution.penalty
         xp = namespace(penalty)
@@ -59,16 +114,28 @@ def _fit(kind: type[F], solver: Solver, settings: Settings, problem: Problem, X:
 
         return kind.of(
             solution,
+            problem,
             settings,
-            problem.tau is not None,
-            column_names(X),
+            names,
             penalty=penalty,
             penalty_factor=for_each_fit(problem.penalty_factor, problem.X.shape[-1]),
             ridge=for_each_fit(problem.ridge),
             standardize=settings.standardize,
         )
 
-    return fit(solver, settings, problem, build)
+    return solve(solver, settings, problem, build)
+
+
+def fit_lasso(problem: Problem, settings: Settings, names: Names = None) -> LassoFit:
+    if problem.penalty is None:
+        return _fit(LassoFit, AUTOMATIC_LASSO, settings, problem, names)
+    return _fit(
+        LassoFit, REGRESSION if _is_unpenalized(problem) else LASSO, settings, problem, names
+    )
+
+
+def fit_path(problem: Problem, settings: Settings, names: Names = None) -> LassoPath:
+    return _fit(LassoPath, LASSO_PATH, settings, problem, names)
 
 
 def huber_lasso(
@@ -85,6 +152,7 @@ def huber_lasso(
     tau: Any = None,
     loss: Loss | str = huber,
     weights: Any = None,
+    counts: Any = None,
     nan_policy: str = "propagate",
     tol: Any = None,
     max_iter: Any = None,
@@ -101,7 +169,7 @@ def huber_lasso(
         standardize: whether s is each column's standard deviation, or 1.
         z: with one step the default is log(nd), for d columns that vary.
         max_iter: the most proximal steps to take at one penalty.
-        loss, weights, nan_policy, tol: as in `huber_mean`.
+        loss, weights, counts, nan_policy, tol: as in `huber_mean`.
 
     >>> import numpy as np, dahuber_jax as dh
     >>> rng = np.random.default_rng(0)
@@ -111,14 +179,13 @@ def huber_lasso(
     [7]
     """
     settings = linear_settings(
-        loss, method, fit_intercept, standardize=bool(standardize), penalized=True
+        loss, method, fit_intercept, standardize=bool(standardize), kind="l1"
     )
     options = {"ridge": ridge, "z": z, "tau": tau, "tol": tol, "max_iter": max_iter}
-    problem = _lasso_problem(X, y, weights, nan_policy, penalty_factor, penalty=penalty, **options)
-    solver = (
-        AUTOMATIC_LASSO if penalty is None else REGRESSION if _is_unpenalized(problem) else LASSO
+    problem = _lasso_problem(
+        X, y, weights, counts, nan_policy, penalty_factor, penalty=penalty, **options
     )
-    return _fit(LassoFit, solver, settings, problem, X)
+    return reported(fit_lasso(problem, settings, column_names(X)))
 
 
 def huber_lasso_path(
@@ -136,6 +203,7 @@ def huber_lasso_path(
     tau: Any = None,
     loss: Loss | str = huber,
     weights: Any = None,
+    counts: Any = None,
     nan_policy: str = "propagate",
     tol: Any = None,
     max_iter: Any = None,
@@ -155,11 +223,11 @@ def huber_lasso_path(
     (50, 50) [0 1 1]
     """
     settings = linear_settings(
-        loss, method, fit_intercept, standardize=bool(standardize), penalized=True
+        loss, method, fit_intercept, standardize=bool(standardize), kind="l1"
     )
     options = {"ridge": ridge, "z": z, "tau": tau, "tol": tol, "max_iter": max_iter}
     problem = _lasso_problem(
-        X, y, weights, nan_policy, penalty_factor, penalties=penalties, **options
+        X, y, weights, counts, nan_policy, penalty_factor, penalties=penalties, **options
     )
     if penalties is not None:
         grid = problem.penalties
@@ -169,5 +237,5 @@ def huber_lasso_path(
         n_penalties = grid.shape[-1]
     elif not isinstance(n_penalties, int | np.integer) or n_penalties < 1:
         raise ValueError(f"`n_penalties` must be a whole number, 1 or more, not {n_penalties!r}.")
-    settings = dataclasses.replace(settings, grid_size=int(n_penalties))
-    return _fit(LassoPath, LASSO_PATH, settings, problem, X)
+    settings = settings._replace(grid_size=int(n_penalties))
+    return reported(fit_path(problem, settings, column_names(X)))

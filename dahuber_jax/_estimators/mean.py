@@ -1,18 +1,68 @@
-"""The public estimators without a penalty."""
+"""The tuning-free mean, the truncated mean, and τ by itself."""
 
-from typing import Any
+import dataclasses
+from dataclasses import field
+from typing import Any, Self
 
-import numpy as np
+import jax
 
-from .._inputs.arrays import column_names
-from .._inputs.data import Axis, observation_count, regression_problem, sample_problem, with_options
-from .._inputs.options import as_loss, check_choice, linear_settings
+from .._inputs.data import Axis, sample_problem, with_options
+from .._inputs.narrowing import offsets
+from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
-from .._model.problem import Settings
+from .._model.problem import Problem, Settings, Solution
 from .._model.tau import TAU_METHODS
-from .._solvers.catalog import MEAN, REGRESSION, TRUNCATION
-from .dispatch import fit
-from .fits import MeanFit, RegressionFit
+from .._runtime.precision import AnyArray
+from .._solvers.catalog import MEAN, TRUNCATION
+from .dispatch import solve
+from .fits import STATIC, Fit
+from .reporting import reported
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MeanFit(Fit):
+    """A tuning-free or a truncated mean.
+
+    Attributes:
+        mean: the estimate.
+        loss: the loss; `None` for a truncated mean.
+    """
+
+    mean: AnyArray
+    loss: Loss | None = field(metadata=STATIC, repr=False)
+
+    @classmethod
+    def of(cls, solution: Solution, problem: Problem, loss: Loss | None) -> Self:
+        mean = solution.first.theta[..., 0]
+        return cls(mean=mean, loss=loss, **cls.shared_fields(solution, problem))
+
+    @property
+    def estimates(self) -> AnyArray:
+        return self.mean[..., None]
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.loss or huber)
+
+    def residuals(self, problem: Problem) -> AnyArray:
+        if self.loss is None:
+            return problem.y  # A truncated mean clips about 0.
+        return offsets(problem.y[..., None], self.mean[..., None])[..., 0]
+
+    def refit(self, problem: Problem) -> "MeanFit":
+        problem = self.posed(problem)
+        return fit_truncation(problem) if self.loss is None else fit_mean(problem, self.settings)
+
+
+def fit_mean(problem: Problem, settings: Settings) -> MeanFit:
+    return solve(MEAN, settings, problem, lambda s: MeanFit.of(s, problem, settings.loss))
+
+
+def fit_truncation(problem: Problem, method: str = "newton") -> MeanFit:
+    return solve(
+        TRUNCATION, Settings(method=method), problem, lambda s: MeanFit.of(s, problem, None)
+    )
 
 
 def solve_tau(
@@ -22,28 +72,35 @@ def solve_tau(
     axis: Axis = None,
     method: str = "newton",
     weights: Any = None,
+    counts: Any = None,
     nan_policy: str = "propagate",
 ) -> Any:
     """The τ at which Σ min(r²/τ², 1) = z; 0 if no more than z residuals are nonzero.
 
     Args:
         r: the residuals.
-        z: the right side, between 0 and n. The default is log n.
+        z: the right side, between 0 and n. The default is that of `huber_mean`.
         axis: the axes that hold one sample, as in `jnp.mean`.
         method: "newton", which is exact in a few passes, or "bisection".
-        weights, nan_policy: as in `huber_mean`.
+        weights, counts, nan_policy: as in `huber_mean`.
 
     >>> import dahuber_jax as dh
     >>> print(round(dh.solve_tau([-1, 1] * 50), 6))
     4.659906
     """
     check_choice("method", method, TAU_METHODS)
-    problem = with_options(sample_problem(r, axis, weights, nan_policy, name="r"), z=z)
-    return fit(TRUNCATION, Settings(method=method), problem, lambda solved: solved.first.tau)
+    problem = with_options(sample_problem(r, axis, weights, counts, nan_policy, name="r"), z=z)
+    return reported(fit_truncation(problem, method)).tau
 
 
 def truncated_mean(
-    x: Any, *, axis: Axis = None, z: Any = None, weights: Any = None, nan_policy: str = "propagate"
+    x: Any,
+    *,
+    axis: Axis = None,
+    z: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    nan_policy: str = "propagate",
 ) -> MeanFit:
     """The mean of x clipped to ±τ, where τ is `solve_tau(x, z)`.
 
@@ -54,8 +111,8 @@ def truncated_mean(
     >>> print(round(dh.truncated_mean([0, 1, 2, 3, 100]).mean, 4))
     2.1586
     """
-    problem = with_options(sample_problem(x, axis, weights, nan_policy), z=z)
-    return fit(TRUNCATION, Settings(method="newton"), problem, lambda s: MeanFit.of(s, None))
+    problem = with_options(sample_problem(x, axis, weights, counts, nan_policy), z=z)
+    return reported(fit_truncation(problem))
 
 
 def huber_mean(
@@ -66,6 +123,7 @@ def huber_mean(
     tau: Any = None,
     loss: Loss | str = huber,
     weights: Any = None,
+    counts: Any = None,
     nan_policy: str = "propagate",
     tol: Any = None,
     max_iter: Any = None,
@@ -77,11 +135,13 @@ def huber_mean(
     Args:
         x: the data.
         axis: the axes that hold one sample, as in `jnp.mean`. The others are a batch.
-        z: about how many observations may be clipped. The default is log n.
+        z: about how many observations may be clipped. The default is log n. Where over half of
+            x is one value, it is at most a quarter of the number that differ.
         tau: a fixed threshold, in place of the τ equation.
         loss: a `Loss` or its name.
-        weights: how many times each observation counts. They broadcast against x, or lie along
-            the one `axis`.
+        weights: sampling, precision or decay weights, of which any multiple gives the same fit.
+            They broadcast against x, or lie along the one `axis`.
+        counts: instead of `weights`, how many times each observation counts: 2 is the row twice.
         nan_policy: "propagate" gives a NaN fit, "omit" drops the observation, "raise" raises.
         tol: the relative error allowed in the equations; 1e-7 in float64, 1e-4 in float32.
         max_iter: the most iterations to take.
@@ -91,60 +151,9 @@ def huber_mean(
     >>> print(round(fit.mean, 6), round(fit.tau, 6))
     2.432423 3.729693
     """
-    settings, problem = Settings(as_loss(loss)), sample_problem(x, axis, weights, nan_policy)
-    problem = with_options(problem, z=z, tau=tau, tol=tol, max_iter=max_iter)
-    return fit(MEAN, settings, problem, lambda s: MeanFit.of(s, settings.loss, tau is not None))
-
-
-def huber_regression(
-    X: Any,
-    y: Any,
-    *,
-    method: str = "one_step",
-    fit_intercept: bool = True,
-    z: Any = None,
-    tau: Any = None,
-    loss: Loss | str = huber,
-    weights: Any = None,
-    nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
-) -> RegressionFit:
-    """Linear regression with a threshold τ that comes from the residuals.
-
-    Args:
-        X: the predictors, of shape (..., n, d), without a column of ones.
-        y: the response, of shape (..., n). The leading axes broadcast against X's.
-        method: "one_step" estimates the conditional mean under any noise. "two_step" fits the
-            slopes at τ = 1.345 robust standard deviations and then the intercept; it is more
-            accurate if the noise is independent of X, and biased if not.
-        fit_intercept: whether the model has an intercept.
-        z: the right side of the τ equation. With one step the default is
-            min(p + log n, (n − p)/2), for a design of rank p; with two, log n for the intercept.
-        tau: a fixed threshold; with two steps, that of the slopes.
-        loss, weights, nan_policy, tol, max_iter: as in `huber_mean`.
-
-    >>> import numpy as np, dahuber_jax as dh
-    >>> rng = np.random.default_rng(0)
-    >>> X = rng.normal(size=(2000, 2))
-    >>> y = 1 + X @ [2, -1] + rng.standard_t(2, 2000)
-    >>> print(dh.huber_regression(X, y).coef.round())
-    [ 2. -1.]
-    """
-    settings = linear_settings(loss, method, fit_intercept)
-    problem = regression_problem(X, y, weights, nan_policy)
-    n, p = observation_count(problem), problem.X.shape[-1] + settings.fit_intercept
-    most = n.max() if isinstance(n, np.ndarray | np.generic) else problem.y.shape[-1]
-    if most <= p:
-        raise ValueError(
-            f"`X` has {most:g} rows for {p} coefficients, which any data would fit exactly. "
-            "Use `huber_lasso`, or fewer columns."
-        )
-    problem = with_options(problem, z=z, tau=tau, tol=tol, max_iter=max_iter)
-    names = column_names(X)
-    return fit(
-        REGRESSION,
-        settings,
-        problem,
-        lambda s: RegressionFit.of(s, settings, tau is not None, names),
+    settings, problem = (
+        Settings(as_loss(loss)),
+        sample_problem(x, axis, weights, counts, nan_policy),
     )
+    problem = with_options(problem, z=z, tau=tau, tol=tol, max_iter=max_iter)
+    return reported(fit_mean(problem, settings))

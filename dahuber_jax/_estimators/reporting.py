@@ -7,12 +7,20 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from .._model.problem import Status
 from .._runtime.precision import is_traced
+
+
+class _HasStatus(Protocol):
+    @property
+    def status(self) -> Any: ...
+
+
+F = TypeVar("F", bound=_HasStatus)
 
 _EXPLANATIONS = {
     Status.NONFINITE: (
@@ -66,6 +74,12 @@ def warn_of(status: Any) -> None:
         if np.any(status == code)
     ]
     warnings.warn("\n".join(lines), FitWarning, stacklevel=_frames_to_caller())
+
+
+def reported(fit: F) -> F:
+    """`fit`, after any warning that its status calls for."""
+    warn_of(fit.status)
+    return fit
 
 
 def _frames_to_caller() -> int:

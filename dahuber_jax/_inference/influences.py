@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._estimators.fits import MeanFit
+from .._estimators.mean import MeanFit
 from .._inputs.data import Axis
 from .._model.problem import Problem
 from .._runtime.precision import call_in_input_precision
@@ -68,5 +68,5 @@ def influence(
         functools.partial(_influence, structure),
         problem.y,
         problem.X,
-        options=(problem.weights, *leaves),
+        options=(problem.counts, *leaves),
     )

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._estimators.fits import LassoFit, MeanFit, offsets
+from .._estimators.lasso import LassoFit
+from .._estimators.mean import MeanFit
 from .._estimators.reporting import quietly
-from .._inputs.arrays import namespace
 from .._inputs.data import Axis
+from .._inputs.narrowing import offsets
 from .._inputs.options import check_choice
 from .._model.losses import Loss
 from .._model.problem import Problem
 from .._numerics.rows import dot
 from .._runtime.pieces import over_batch, piece_length
-from .._runtime.precision import call_in_input_precision
+from .._runtime.precision import call_in_input_precision, namespace
 from .refitting import estimates, problem_of, refit
 from .sandwich import Spread, spread
 
@@ -62,7 +63,7 @@ def _spreads(loss: Loss, intercept: bool, two_step: bool, *arrays: Any) -> Sprea
 
 
 def _spread_of(fit: Any, problem: Problem) -> Spread:
-    y, weights = problem.y, problem.weights
+    y, weights = problem.y, problem.counts
     if isinstance(fit, MeanFit):
         X, center = np.zeros((y.shape[-1], 0), fit.tau.dtype), np.zeros(0, fit.tau.dtype)
         model, level = (fit.loss, True, False), fit.mean
@@ -114,9 +115,9 @@ def _by_bootstrap(
     n, dtype = problem.y.shape[-1], s.stderr.dtype
     shape = (n_boot, *(1,) * np.ndim(fit.tau), n)
     weights: Any = rng.standard_exponential(shape).astype(dtype)
-    if problem.weights is not None:
+    if problem.counts is not None:
         # A row that counts w times takes the sum of w multipliers.
-        counts = xp.asarray(problem.weights, dtype)
+        counts = xp.asarray(problem.counts, dtype)
         shape = np.broadcast_shapes(shape, counts.shape)
         if xp is np:
             weights = rng.standard_gamma(np.nan_to_num(counts), shape).astype(dtype)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .._estimators.fits import LassoFit, LassoPath, MeanFit, RegressionFit
-from .._estimators.lasso import huber_lasso
-from .._estimators.mean import huber_mean, huber_regression, truncated_mean
+from .._estimators.lasso import LassoPath
+from .._estimators.mean import MeanFit
+from .._estimators.regression import RegressionFit
 from .._inputs.arrays import in_column_order
 from .._inputs.data import Axis, regression_problem, sample_problem
 from .._model.problem import Problem
@@ -24,9 +24,11 @@ def problem_of(fit: Any, X: Any, y: Any, axis: Axis, weights: Any) -> Problem:
             "Pass the data that was fitted: x for a mean, or X and y for a regression."
         )
     if isinstance(fit, MeanFit):
-        problem = sample_problem(X, axis, weights, "omit")
+        problem = sample_problem(X, axis, None, weights, "omit")
     else:
-        problem = regression_problem(in_column_order(X, fit.feature_names), y, weights, "omit")
+        problem = regression_problem(
+            in_column_order(X, fit.feature_names), y, None, weights, "omit"
+        )
         if problem.X.shape[-1] != fit.coef.shape[-1]:
             raise ValueError(
                 f"`X` has {problem.X.shape[-1]} columns, but the fit has {fit.coef.shape[-1]}."
@@ -40,23 +42,9 @@ def problem_of(fit: Any, X: Any, y: Any, axis: Axis, weights: Any) -> Problem:
     return problem
 
 
-def refit(fit: Any, problem: Problem, weights: Any, z: Any) -> Any:
-    """The model of `fit` under `weights`, whose batch axes end with the fit's."""
-    options = {"weights": weights, "z": z}
-    if fit.loss is None:
-        return truncated_mean(problem.y, axis=-1, **options)
-    options |= {"loss": fit.loss, "tau": fit.tau if fit.tau_is_fixed else None}
-    if isinstance(fit, MeanFit):
-        return huber_mean(problem.y, axis=-1, **options)
-    options |= {"method": fit.method, "fit_intercept": fit.fit_intercept}
-    if not isinstance(fit, LassoFit):
-        return huber_regression(problem.X, problem.y, **options)
-    options |= {name: getattr(fit, name) for name in ("penalty_factor", "ridge", "standardize")}
-    return huber_lasso(problem.X, problem.y, fit.penalty, **options)
+def refit(fit: Any, problem: Problem, counts: Any, z: Any) -> Any:
+    return fit.refit(problem._replace(counts=counts))
 
 
 def estimates(fit: Any, xp: Any) -> Any:
-    """What a fit estimates, on the last axis: the mean, or any intercept and then the slopes."""
-    if isinstance(fit, MeanFit):
-        return fit.mean[..., None]
-    return xp.concatenate([fit.intercept[..., None]] * fit.fit_intercept + [fit.coef], axis=-1)
+    return xp.asarray(fit.estimates)

@@ -5,7 +5,7 @@ truth)/stderr, `skewness` is that of the estimate: Σ e³/(Σ e²)^(3/2), for it
 For a mean that is the sample's skewness over √n. Both functions take NumPy or JAX arrays.
 """
 
-from .._inputs.arrays import namespace
+from .._runtime.precision import namespace
 from .student import Values
 
 RESTORED = 5.0  # Intervals count a residual up to this many τ, so that a wild value stays bounded.

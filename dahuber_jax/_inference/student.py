@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._inputs.arrays import namespace
+from .._runtime.precision import namespace
 
 Values = Float[Array | np.ndarray, "..."]
 

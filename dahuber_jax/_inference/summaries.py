@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._estimators.fits import LassoFit, MeanFit
+from .._estimators.lasso import LassoFit
+from .._estimators.mean import MeanFit
 from .._inputs.data import Axis
 from .._model.problem import Problem, Status
 from .intervals import inference
@@ -62,9 +63,7 @@ def first_step_residuals(fit: Any, problem: Problem) -> tuple[np.ndarray, np.nda
         fitted = np.full_like(y, 0 if fit.loss is None else fit.mean)
     else:
         fitted = np.asarray(dataclasses.replace(fit, level=fit.first_level).predict(problem.X))
-    weights = (
-        np.ones_like(y) if problem.weights is None else np.asarray(problem.weights, np.float64)
-    )
+    weights = np.ones_like(y) if problem.counts is None else np.asarray(problem.counts, np.float64)
     observed = weights != 0
     return (y - fitted)[observed], fitted[observed], weights[observed]
 

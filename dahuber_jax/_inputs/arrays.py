@@ -21,11 +21,6 @@ def is_pandas(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def namespace(*arrays: Any) -> Any:
-    """`jax.numpy` if any of `arrays` is JAX's, else NumPy."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
 def _not_numbers(name: str, dtype: Any) -> ValueError:
     remedy = _REMEDIES.get(dtype.kind, _TEXT_REMEDY)
     return ValueError(f"{name} must hold real numbers, but its type is {dtype}. {remedy}")

@@ -8,24 +8,29 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._model.problem import Problem
 from .._runtime.chunks import batch_shapes
-from .._runtime.precision import is_traced
-from .arrays import aligned, as_array, is_pandas, mask_of, namespace
+from .._runtime.precision import is_traced, namespace
+from .arrays import aligned, as_array, is_pandas, mask_of
 from .options import check_choice, numeric_options
 
 Axis = int | tuple[int, ...] | None
 
 
-def _weights(weights: Any) -> Any:
-    if weights is None:
-        return None
-    array, mask = as_array(weights, "weights"), mask_of(weights)
+def _either(weights: Any, counts: Any, labels: Any, owner: str) -> tuple[str, Any]:
+    """Which of the two keywords was given, and its values. With neither, "counts" and `None`."""
+    if weights is not None and counts is not None:
+        raise ValueError("Pass `weights`, which are relative, or `counts` of each row; not both.")
+    name, given = ("counts", counts) if weights is None else ("weights", weights)
+    if given is None:
+        return name, None
+    given = aligned(given, name, labels, owner)
+    array, mask = as_array(given, name), mask_of(given)
     array = array if mask is None else np.where(mask, 0, array)
     if not is_traced(array) and np.any(np.asarray(array) < 0):
-        raise ValueError("`weights` must not be negative: they count observations.")
-    return array
+        raise ValueError(f"`{name}` must not be negative.")
+    return name, array
 
 
-def _check_weight_sums(weights: Any) -> None:
+def _check_sums(name: str, weights: Any) -> None:
     if weights is None or is_traced(weights):
         return
     weights = np.asarray(weights)
@@ -33,16 +38,18 @@ def _check_weight_sums(weights: Any) -> None:
     if np.all(sums == 0):
         raise ValueError("No observation is left: every row has weight 0 or is missing.")
     few = weights[sums < 2]
-    if weights.dtype.kind not in "biu" and np.any(few != np.round(few)):
+    if name == "counts" and weights.dtype.kind not in "biu" and np.any(few != np.round(few)):
         raise ValueError(
-            f"`weights` count observations, but these sum to {sums[sums > 0].min():.3g}. Scale "
-            "them to sum to the number of observations: weights * len(weights) / weights.sum()."
+            f"`counts` count observations, but these sum to {sums[sums > 0].min():.3g}. Pass "
+            "shares or probabilities as `weights`."
         )
 
 
-def _with_weights(problem: Problem, weights: Any, masked: list[Any], nan_policy: str) -> Problem:
+def _with_weights(problem: Problem, masked: list[Any], nan_policy: str) -> Problem:
     """Give masked rows weight 0, and so too the missing ones if `nan_policy` says so."""
     check_choice("nan_policy", nan_policy, ("propagate", "omit", "raise"))
+    name = "counts" if problem.weights is None else "weights"
+    weights = getattr(problem, name)
     dropped = [mask for mask in masked if mask is not None]
     if weights is None and not dropped and nan_policy == "propagate":
         return problem
@@ -68,17 +75,20 @@ def _with_weights(problem: Problem, weights: Any, masked: list[Any], nan_policy:
             raise ValueError(
                 "The data holds NaN. Pass nan_policy='omit' to fit without those rows."
             )
-    _check_weight_sums(weights)
-    return problem._replace(weights=weights)
+    _check_sums(name, weights)
+    return problem._replace(**{name: weights})
 
 
 def sample_problem(
-    x: Any, axis: Axis, weights: Any = None, nan_policy: str = "propagate", name: str = "x"
+    x: Any,
+    axis: Axis,
+    weights: Any = None,
+    counts: Any = None,
+    nan_policy: str = "propagate",
+    name: str = "x",
 ) -> Problem:
     """The samples along `axis`, as a problem whose last axis holds the observations."""
-    weights = _weights(
-        aligned(weights, "weights", x.index if is_pandas(x) else None, f"`{name}`'s")
-    )
+    kind, weights = _either(weights, counts, x.index if is_pandas(x) else None, f"`{name}`'s")
     array, mask = as_array(x, name), mask_of(x)
     shape = array.shape
     try:
@@ -103,12 +113,12 @@ def sample_problem(
             whole = None
         if whole is None or any(whole[index] != shape[index] for index in from_end):
             raise ValueError(
-                f"`weights` of shape {weights.shape} do not suit `{name}`, of shape {shape}: give "
+                f"`{kind}` of shape {weights.shape} do not suit `{name}`, of shape {shape}: give "
                 "one weight for each observation."
             )
         weights = observations_last(namespace(weights).broadcast_to(weights, whole))
     masks = [None if mask is None else observations_last(mask)]
-    return _with_weights(Problem(observations_last(array)), weights, masks, nan_policy)
+    return _with_weights(Problem(observations_last(array), **{kind: weights}), masks, nan_policy)
 
 
 def _per_row(values: Any, name: str, n: int) -> Any:
@@ -123,9 +133,9 @@ def _per_row(values: Any, name: str, n: int) -> Any:
     return values
 
 
-def _matrix_problem(X: Any, weights: Any, labels: Any) -> tuple[Problem, Any]:
+def _matrix_problem(X: Any, weights: Any, counts: Any, labels: Any) -> tuple[Problem, Any]:
     """X and its weights; and which of its rows are masked."""
-    weights = _weights(aligned(weights, "weights", labels, "that of the data"))
+    kind, weights = _either(weights, counts, labels, "that of the data")
     design = as_array(X, "X")
     mask: Any = mask_of(X)
     if design.ndim == 1:
@@ -137,30 +147,30 @@ def _matrix_problem(X: Any, weights: Any, labels: Any) -> tuple[Problem, Any]:
     if weights is not None:
         n = design.shape[-2]
         weights = namespace(weights).full(n, weights) if weights.ndim == 0 else weights
-        weights = _per_row(weights, "weights", n)
-    return Problem(None, design, weights), mask
+        weights = _per_row(weights, kind, n)
+    return Problem(None, design, **{kind: weights}), mask
 
 
-def rows_problem(X: Any, weights: Any, nan_policy: str) -> Problem:
+def rows_problem(X: Any, weights: Any, counts: Any, nan_policy: str) -> Problem:
     """A matrix of observations with no response."""
-    problem, mask = _matrix_problem(X, weights, X.index if is_pandas(X) else None)
+    problem, mask = _matrix_problem(X, weights, counts, X.index if is_pandas(X) else None)
     check_batch_shapes(problem)
-    return _with_weights(problem, problem.weights, [mask], nan_policy)
+    return _with_weights(problem, [mask], nan_policy)
 
 
 def regression_problem(
-    X: Any, y: Any, weights: Any = None, nan_policy: str = "propagate"
+    X: Any, y: Any, weights: Any = None, counts: Any = None, nan_policy: str = "propagate"
 ) -> Problem:
     labels = X.index if is_pandas(X) else y.index if is_pandas(y) else None
     y = aligned(y, "y", labels, "that of `X`")
-    problem, X_mask = _matrix_problem(X, weights, labels)
+    problem, X_mask = _matrix_problem(X, weights, counts, labels)
     n, y_mask = problem.X.shape[-2], mask_of(y)
-    problem = Problem(_per_row(as_array(y, "y"), "y", n), problem.X, problem.weights)
+    problem = problem._replace(y=_per_row(as_array(y, "y"), "y", n))
     if 0 in problem.y.shape:
         raise ValueError(f"`y` holds no observations: its shape is {problem.y.shape}.")
     check_batch_shapes(problem)
     masks = [X_mask, None if y_mask is None else _per_row(y_mask, "y", n)]
-    return _with_weights(problem, problem.weights, masks, nan_policy)
+    return _with_weights(problem, masks, nan_policy)
 
 
 def check_batch_shapes(problem: Problem) -> None:
@@ -185,8 +195,9 @@ def with_options(problem: Problem, **options: Any) -> Problem:
 
 def observation_count(problem: Problem) -> Any:
     """n for each replication, where that is known before tracing; else `None`."""
-    if problem.weights is None:
-        return problem.y.shape[-1]
-    if is_traced(problem.weights):
+    counts = problem.counts
+    if is_traced(counts, problem.weights):
         return None
-    return np.asarray(problem.weights).sum(axis=-1, dtype=np.float64)
+    if problem.weights is not None:
+        counts = (np.asarray(problem.weights) > 0) * (1 if counts is None else np.asarray(counts))
+    return problem.size[0] if counts is None else np.asarray(counts).sum(axis=-1, dtype=np.float64)

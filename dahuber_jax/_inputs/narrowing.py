@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.rows import typical_row
-from .._runtime.precision import host_dtype
+from .._runtime.precision import host_dtype, jax_dtype, namespace
 
 
 def narrowed(array: Any, axis: int, dtype: np.dtype) -> tuple[Any, Any]:
@@ -28,3 +28,15 @@ def narrowed(array: Any, axis: int, dtype: np.dtype) -> tuple[Any, Any]:
         top = typical_row(jnp.moveaxis(high, axis, 0), None)
         return (high - jnp.expand_dims(top, axis)) + low, top
     return jnp.asarray(array, dtype), None
+
+
+def offsets(X: Any, center: Any) -> Any:
+    """X − center, in the precision that the two call for and with no digits lost on the way."""
+    if namespace(X, center) is np:
+        return X - center[..., None, :]
+    dtype = jax_dtype(X, center)
+    X, origin = narrowed(X, -2, dtype)
+    center = jnp.asarray(center, dtype)
+    if origin is not None:
+        center = jnp.subtract(*jnp.broadcast_arrays(center, origin))
+    return jnp.subtract(*jnp.broadcast_arrays(X, center[..., None, :]))

@@ -1,25 +1,14 @@
 """Checks of options. A traced value cannot be checked here; out of range, it fails its fit."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from .._model.losses import LOSSES, Loss
-from .._model.problem import Settings
+from .._model.problem import RANGES, Settings
 from .._runtime.precision import is_traced
 from .arrays import as_array
-
-_RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "z": (lambda v: (v > 0) & (v < np.inf), "positive and finite"),
-    "tau": (lambda v: v > 0, "positive (inf gives least squares)"),
-    "tol": (lambda v: (v > 0) & (v < 1), "between 0 and 1"),
-    "max_iter": (lambda v: (v >= 1) & (v == np.floor(v)), "a whole number, 1 or more"),
-    "penalty": (lambda v: v >= 0, "0 or more"),
-    "penalties": (lambda v: v >= 0, "0 or more"),
-    "penalty_factor": (lambda v: v >= 0, "0 or more"),
-    "ridge": (lambda v: (v >= 0) & (v < np.inf), "0 or more, and finite"),
-}
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -52,7 +41,7 @@ def numeric_options(n: Any, **options: Any) -> dict[str, Any]:
     for name, array in arrays.items():
         if is_traced(array):
             continue
-        values, (in_range, wanted) = np.asarray(array), _RANGES[name]
+        values, (in_range, wanted) = np.asarray(array), RANGES[name]
         if not np.all(in_range(values)):
             raise ValueError(f"`{name}` must be {wanted}, not {values[~in_range(values)][0]}.")
         if name == "z" and n is not None and np.max(values) >= np.max(n):

@@ -22,6 +22,8 @@ from .._numerics.rows import (
     weigh,
 )
 from .._runtime import kernels
+from .._runtime.policy import PORTABLE, Policy
+from .problem import Problem, Settings
 
 _NARROW = 12  # Up to this many columns, products are twice as fast on a transposed copy.
 
@@ -44,18 +46,22 @@ class Design:
     X: Array
     center: Array
     intercept: bool
+    policy: Policy = PORTABLE
     centered: Array | None = None
     near_origin: Array | None = None
 
     @staticmethod
-    def of(X: Array, weights: Array | None, intercept: bool, copy: bool = True) -> "Design":
-        center = typical_row(X, weights) if intercept else jnp.zeros(X.shape[1], X.dtype)
-        design = Design(X, lax.stop_gradient(center), intercept)
-        return design.stored() if copy else design
+    def of(problem: Problem, settings: Settings) -> "Design":
+        """The design about a typical row. That of a mean has no columns but the intercept's."""
+        if problem.X is None:
+            return Design.of_mean(problem.y)
+        X, intercept = problem.observed(problem.X), settings.fit_intercept
+        center = problem.typical(X) if intercept else jnp.zeros(X.shape[1], X.dtype)
+        return Design(X, lax.stop_gradient(center), intercept, settings.policy)
 
     @staticmethod
     def of_mean(y: Array) -> "Design":
-        return Design.of(jnp.zeros((len(y), 0), y.dtype), None, True)
+        return Design(jnp.zeros((len(y), 0), y.dtype), jnp.zeros(0, y.dtype), True).copied()
 
     def stored(self) -> "Design":
         """The design with a centred copy, if it is small, for a solver that reads it many times."""
@@ -87,7 +93,9 @@ class Design:
         return dataclasses.replace(self, near_origin=jnp.all(harmless))
 
     def select(self, columns: Array) -> "Design":
-        return Design(self.X[:, columns], self.center[columns], self.intercept).copied()
+        return Design(
+            self.X[:, columns], self.center[columns], self.intercept, self.policy
+        ).copied()
 
     @property
     def width(self) -> int:

@@ -1,96 +1,165 @@
 """The estimating equations, stated once for stopping rules, derivatives and standard errors.
 
-With r the residuals and A the design, a fit solves
+With r the residuals, A the design, c the rows' counts and a their scales, a fit solves
 
-    Aᵀ(w ℓ′(r/τ)) = the penalty's subgradient / τ      and      τ = implied_tau(r, τ).
+    Aᵀ(c ℓ′(a r/τ)) = the penalty's subgradient / τ      and      τ = implied_tau(r, τ).
 """
 
 import dataclasses
 import statistics
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool
 
+from .._numerics.majority import minority_count
 from .._numerics.median import median
 from .._numerics.rows import norm, weigh
+from .._runtime.policy import Policy
 from .losses import Loss
-from .problem import Problem, Settings
-from .tau import censored_sum, find_tau
+from .problem import PerRow, Problem, Scalar, Settings
+from .tau import censored_sum, find_tau, newton_step
 
+# Huber's 1.345 standard deviations, which keep 95% efficiency on normal noise.
 MAD_TO_TAU = 1.345 / statistics.NormalDist().inv_cdf(0.75)
+# The default z is at most this share of the rare events. At ½ a conversion rate is still biased.
+EVENT_SHARE = 0.25
+# Stands in for a default z of 0, which one observation or no degree of freedom gives.
+_LEAST_Z = 0.25
 
 
-def right_side(problem: Problem, settings: Settings, size: Array) -> Array:
+def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
     """z: the caller's, or the estimator's default. `size` is as in `Stage`."""
     if problem.z is not None:
         return problem.z
-    n = problem.n
+    n, rows = problem.n, problem.n_observed
     if problem.X is None or settings.two_step:
-        return jnp.log(n)
-    if settings.penalized:
-        return jnp.log(n * jnp.maximum(size, 1))
-    # Without the cap, τ collapses to 0 on clean data once p nears n/2.
-    return jnp.minimum(size + jnp.log(n), (n - size) / 2)
+        z = jnp.log(n)
+    elif settings.penalized:
+        z = jnp.log(n * jnp.maximum(size, 1))
+        z = jnp.where(z < rows, z, rows / 2)  # Else no positive τ exists.
+    else:
+        # Without the cap, τ collapses to 0 on clean data once p nears n/2.
+        z = jnp.minimum(size + jnp.log(n), (rows - size) / 2)
+    if not _solves_for_z(problem, settings):
+        return z
+    events = minority_count(problem.y, problem.observed_counts, rows, z / EVENT_SHARE)
+    return jnp.where((events > 0) & (EVENT_SHARE * events < z), EVENT_SHARE * events, z)
+
+
+def _solves_for_z(problem: Problem, settings: Settings) -> bool:
+    """Whether τ solves C(τ) = z, and is neither fixed nor a multiple of the MAD."""
+    return problem.tau is None and not (settings.two_step and problem.X is not None)
+
+
+def second_step(problem: Problem, residuals: PerRow) -> Problem:
+    """The mean that gives a two-step fit its intercept. Its default z is that of y's own mean."""
+    mean = Problem(problem.y, None, problem.counts, problem.weights, problem.n_rows, z=problem.z)
+    z = Equations.of(mean, Settings(), jnp.ones_like(problem.n)).z
+    return mean._replace(y=residuals, z=z, tol=problem.tol, max_iter=problem.max_iter)
 
 
 @dataclasses.dataclass(frozen=True)
 class Equations:
+    """Methods take u = r/τ, and apply the counts and scales themselves.
+
+    Attributes:
+        counts: multiply the rows' scores.
+        scales: multiply the residuals before they are clipped. They are the relative weights.
+        mass: the product of the two, which sums to n.
+    """
+
     loss: Loss
-    weights: Array | None
-    n: Array
-    z: Array
-    fixed_tau: Array | None
+    counts: PerRow | None
+    scales: PerRow | None
+    mass: PerRow | None
+    n: Scalar
+    z: Scalar
+    fixed_tau: Scalar | None
     by_mad: bool
+    policy: Policy
 
     @staticmethod
-    def of(problem: Problem, settings: Settings, size: Array) -> "Equations":
-        # The default z is 0 or less only where no degree of freedom is left.
-        z = right_side(problem, settings, size)
-        z = jnp.where(z > 0, z, 0.25)
-        by_mad = settings.two_step and problem.X is not None and problem.tau is None
-        return Equations(settings.loss, problem.weights, problem.n, z, problem.tau, by_mad)
+    def of(problem: Problem, settings: Settings, size: Scalar) -> "Equations":
+        z, mass = right_side(problem, settings, size), problem.mass
+        # A fixed τ or a MAD is in the units of the residuals, so there the weights stay outside.
+        solves_for_z = _solves_for_z(problem, settings)
+        return Equations(
+            loss=settings.loss,
+            counts=problem.counts if solves_for_z else mass,
+            scales=problem.weights if solves_for_z else None,
+            mass=mass,
+            n=problem.n,
+            z=jnp.where(z > 0, z, _LEAST_Z),
+            fixed_tau=problem.tau,
+            by_mad=problem.tau is None and not solves_for_z,
+            policy=settings.policy,
+        )
 
-    def scores(self, u: Array) -> tuple[Array, Array]:
-        """Each row's weighted score at u = r/τ, and the norm that certificates divide by."""
-        scores = self.loss.unit_score(u)
-        return weigh(scores, self.weights), norm(scores, self.weights)
+    def scaled(self, r: PerRow) -> PerRow:
+        """The residuals as they are clipped. A scale of 0 gives 0, even if r/τ has overflowed."""
+        if self.scales is None:
+            return r
+        largest = jnp.finfo(r.dtype).max
+        return self.scales * jnp.clip(r, -largest, largest)
 
-    def curvatures(self, u: Array) -> Array:
-        return weigh(self.loss.unit_curvature(u), self.weights)
+    def row_scores(self, u: PerRow) -> PerRow:
+        return weigh(self.loss.unit_score(self.scaled(u)), self.counts)
 
-    def implied_tau(self, r: Array, tau: Array, middle: Array, **how: Any) -> tuple[Array, Array]:
+    def scores(self, u: PerRow) -> tuple[PerRow, Scalar]:
+        """`row_scores`, and the norm that certificates divide by."""
+        scores = self.loss.unit_score(self.scaled(u))
+        return weigh(scores, self.counts), norm(scores, self.counts)
+
+    def curvatures(self, u: PerRow) -> PerRow:
+        """The slopes of `row_scores`."""
+        return weigh(self.loss.unit_curvature(self.scaled(u)), self.mass)
+
+    def implied_tau(
+        self,
+        r: PerRow,
+        tau: Scalar,
+        middle: Scalar,
+        differentiable: bool = False,
+        rough: Bool[Array, ""] | bool = False,
+    ) -> tuple[Scalar, Scalar]:
         """The right side of the τ equation; and the median of r, for which `middle` is a guess.
 
-        `how` is passed on to `median`.
+        `differentiable` and `rough` are as in `median`.
         """
         if self.fixed_tau is not None:
             return self.fixed_tau, middle
         if not self.by_mad:
-            return tau * jnp.sqrt(censored_sum(r * (1 / tau), self.weights) / self.z), middle
-        middle = median(r, self.weights, middle, 1.5 * tau, **how)
-        mad = median(jnp.abs(r - middle), self.weights, tau / MAD_TO_TAU, tau, **how)
+            censored = censored_sum(self.scaled(r * (1 / tau)), self.counts)
+            return tau * jnp.sqrt(censored / self.z), middle
+        # The guesses are those of normal residuals, whose middle half spans about τ.
+        middle = median(r, self.mass, middle, 1.5 * tau, differentiable, rough)
+        mad = median(jnp.abs(r - middle), self.mass, tau / MAD_TO_TAU, tau, differentiable, rough)
         return MAD_TO_TAU * mad, middle
 
-    def tau_error(self, implied: Array, tau: Array) -> Array:
+    def tau_step(self, r: PerRow, tau: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
+        """`newton_step` on C(τ) = z."""
+        return newton_step(self.scaled(r), tau, self.z, self.counts)
+
+    def tau_error(self, implied: Scalar, tau: Scalar) -> Scalar:
         """The relative error of the τ equation. C = z is quadratic in τ, so it counts twice."""
         return jnp.abs(implied / tau - 1) * (1 if self.by_mad else 2)
 
-    def initial_tau(self, r: Array, spread: Array) -> Array:
+    def initial_tau(self, r: PerRow, spread: Scalar) -> Scalar:
         """The τ that residuals near 0 would have if they did not move. It may be 0."""
         if self.by_mad:
-            return MAD_TO_TAU * median(jnp.abs(r), self.weights, spread, spread)
-        return find_tau(r, self.z, self.weights)[0]
+            return MAD_TO_TAU * median(jnp.abs(r), self.mass, spread, spread)
+        return find_tau(self.scaled(r), self.z, self.counts)[0]
 
     @property
-    def tau_per_score(self) -> Array:
+    def tau_per_score(self) -> Scalar:
         """About how many times τ exceeds a typical clipped residual."""
         if self.by_mad or self.fixed_tau is not None:
             return jnp.ones_like(self.n)
         return jnp.sqrt(jnp.maximum(self.n / self.z, 1))
 
 
-def finite_tau(tau: Array, largest: Array) -> Array:
+def finite_tau(tau: Scalar, largest: Scalar) -> Scalar:
     """`tau`, lowered to where every loss is quadratic to rounding on residuals up to `largest`."""
     info = jnp.finfo(largest.dtype)
     return jnp.minimum(tau, jnp.clip(largest / info.eps, info.tiny / info.eps, info.max / 8))

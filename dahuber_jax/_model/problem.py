@@ -1,15 +1,21 @@
 """What every solver takes and gives, for one replication."""
 
-import dataclasses
 import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from .._numerics.control import choose
-from .._numerics.rows import count, typical_row
+from .._numerics.rows import count, total, typical_row, weigh
+from .._runtime.policy import PORTABLE, Policy
 from .losses import Loss, huber
+from .weights import kish_scaled
+
+Scalar = Float[Array, ""]
+PerRow = Float[Array, " n"]
+Flag = Bool[Array, ""]
 
 
 class Status(enum.IntEnum):
@@ -30,28 +36,44 @@ class Status(enum.IntEnum):
 UNCERTIFIED = 5  # A quick solver gave up. Callers never see this: the safe solver takes over.
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The choices that change the compiled program."""
 
     loss: Loss = huber
     method: str = "one_step"
     fit_intercept: bool = True
     standardize: bool = True
-    penalized: bool = False
-    grid_size: int = 0  # How many penalties a default path has.
+    kind: str | None = None  # Of the penalty, if there is one.
+    grid_size: int = 0  # How many penalties a path has.
+    policy: Policy = PORTABLE  # The runtime fills this in.
 
     @property
     def two_step(self) -> bool:
         return self.method == "two_step"
 
+    @property
+    def penalized(self) -> bool:
+        return self.kind is not None
+
 
 class Problem(NamedTuple):
-    """Data and numeric options. What is `None` takes its default and costs nothing."""
+    """Data and numeric options. What is `None` takes its default and costs nothing.
+
+    Outside a program the fields are NumPy or JAX arrays, with any batch axes before their `AXES`.
+
+    Attributes:
+        counts: how many times each row counts.
+        weights: relative weights, which `normalized` brings to their one scale.
+        n_rows: how many rows are data. The rest are filler, which repeats the first row.
+        cluster: a number for each row, which solvers ignore.
+    """
 
     y: Any
     X: Any = None
+    counts: Any = None
     weights: Any = None
+    n_rows: Any = None
+    cluster: Any = None
     z: Any = None
     tau: Any = None
     penalty: Any = None
@@ -62,78 +84,133 @@ class Problem(NamedTuple):
     max_iter: Any = None
 
     @property
-    def n(self) -> Array:
-        return count(self.y, self.weights)
-
-    @property
     def size(self) -> tuple[int, int]:
-        """One replication's rows and columns."""
-        return self.y.shape[-1], 0 if self.X is None else self.X.shape[-1]
+        """One replication's rows, filler included, and its columns."""
+        return (self.y.shape[-1], 0) if self.X is None else self.X.shape[-2:]
+
+    def normalized(self) -> "Problem":
+        """As solvers take it: filler rows count 0, and the weights sum to Kish's n.
+
+        `n_rows` stays only if it says all that there is to say of the counts.
+        """
+        counts, weights, n_rows = self.counts, self.weights, self.n_rows
+        if n_rows is not None:
+            is_data = jnp.arange(self.size[0], dtype=n_rows.dtype) < n_rows
+            if counts is not None or weights is not None:
+                n_rows = None
+            dtype = (self.y if self.X is None else self.X).dtype
+            counts = is_data.astype(dtype) if counts is None else jnp.where(is_data, counts, 0)
+        if weights is not None:
+            weights = kish_scaled(weights, counts)
+        return self._replace(counts=counts, weights=weights, n_rows=n_rows)
 
     @property
-    def tolerance(self) -> Array:
+    def mass(self) -> PerRow | None:
+        """Each row's count times its weight: its weight in least squares."""
+        return self.counts if self.weights is None else weigh(self.weights, self.counts)
+
+    @property
+    def n(self) -> Scalar:
+        """The total mass. It is the number of observations, or Kish's n under relative weights."""
+        return count(self.y, self.mass) if self.n_rows is None else self.n_rows.astype(self.y.dtype)
+
+    @property
+    def observed_counts(self) -> PerRow | None:
+        """The counts, with 0 wherever the weight is 0."""
+        if self.weights is None:
+            return self.counts
+        return weigh((self.weights > 0).astype(self.weights.dtype), self.counts)
+
+    @property
+    def n_observed(self) -> Scalar:
+        """The number of observations of positive weight."""
+        return self.n if self.weights is None else count(self.y, self.observed_counts)
+
+    def typical(self, rows: Float[Array, "n *d"]) -> Float[Array, " *d"]:
+        """`typical_row`, among the observed rows."""
+        return typical_row(rows, self.mass, self.n_rows)
+
+    def observed(self, rows: Float[Array, "n *d"]) -> Float[Array, "n *d"]:
+        """Rows of mass 0 may hold anything, so this replaces them with a typical one."""
+        if self.mass is None or self.n_rows is not None:
+            return rows
+        is_observed = (self.mass != 0).reshape(-1, *(1,) * (rows.ndim - 1))
+        return jnp.where(is_observed, rows, self.typical(rows)[None])
+
+    @property
+    def tolerance(self) -> Scalar:
         """Half of `tol`, which leaves room for rounding the result."""
         default = 1e-7 if self.y.dtype == jnp.float64 else 1e-4
         return jnp.asarray(default if self.tol is None else self.tol, self.y.dtype) / 2
 
-    def iteration_limit(self, default: int) -> Array:
+    def iteration_limit(self, default: int) -> Int[Array, ""]:
         if self.max_iter is None:
             return jnp.int32(default)
         return jnp.minimum(self.max_iter, 2**30).astype(jnp.int32)
 
-    def is_valid(self) -> Array:
-        """Whether y, the weights and the options are in range. X is checked where it is read."""
-        checks = [jnp.isfinite(without_dropped_rows(self.y, self.weights))]
-        if self.weights is not None:
-            whole = jnp.all(self.weights == jnp.round(self.weights))
-            checks += [self.weights >= 0, self.n < jnp.inf, self.n >= jnp.where(whole, 1, 2.0)]
-        return jnp.all(jnp.stack([jnp.all(check) for check in checks])) & self.has_valid_options()
+    def is_valid(self) -> Flag:
+        """Whether y and all options are in range. X is checked where it is read."""
+        return _always(jnp.isfinite(self.observed(self.y)), self.y) & self.has_valid_options()
 
-    def has_valid_options(self) -> Array:
-        checks = [jnp.asarray(True)]
-        checks += [v > 0 for v in (self.z, self.tau, self.tol, self.max_iter) if v is not None]
-        for value in (self.penalty, self.penalties, self.penalty_factor, self.ridge):
-            if value is not None:
-                checks.append(jnp.all(value >= 0))
-        if self.z is not None:
-            checks.append(self.z < self.n)
-        if self.ridge is not None:
-            checks.append(self.ridge < jnp.inf)
-        return jnp.all(jnp.stack(checks))
-
-    def second_step(self, residuals: Array) -> "Problem":
-        """The mean that gives a two-step fit its intercept."""
-        return Problem(residuals, None, self.weights, self.z, tol=self.tol, max_iter=self.max_iter)
+    def has_valid_options(self) -> Flag:
+        """Whether the counts, the weights and the numeric options are in range."""
+        valid = self.n_observed >= 1
+        for name, (in_range, _) in RANGES.items():
+            value = getattr(self, name)
+            if value is not None and (name != "counts" or self.n_rows is None):
+                valid &= _always(in_range(value), self.y)
+        if self.counts is not None and self.n_rows is None:
+            # Fractions of fewer than two observations leave log n without meaning.
+            valid &= (self.n_observed >= 2) | _always(self.counts == jnp.round(self.counts), self.y)
+        return valid if self.z is None else valid & (self.z < self.n_observed)
 
 
-# How many trailing axes of each field belong to one replication.
-CORE_NDIM = Problem(1, 2, 1, 0, 0, 0, 1, 1, 0, 0, 0)
+def _always(holds: Bool[Array, " *n"], like: Array) -> Flag:
+    return holds if holds.ndim == 0 else total((~holds).astype(like.dtype)) == 0
 
 
-def without_dropped_rows(rows: Array, weights: Array | None) -> Array:
-    """Rows of weight 0 may hold anything, so replace them with a typical one."""
-    if weights is None:
-        return rows
-    observed = (weights != 0).reshape(-1, *(1,) * (rows.ndim - 1))
-    return jnp.where(observed, rows, typical_row(rows, weights)[None])
+# The trailing axes of each field that belong to one replication: rows, columns or penalties.
+AXES = dict.fromkeys(Problem._fields, "") | {
+    "y": "n",
+    "X": "nd",
+    "counts": "n",
+    "weights": "n",
+    "cluster": "n",
+    "penalties": "k",
+    "penalty_factor": "d",
+}
+
+# A test of each field's values, for NumPy or JAX; and the same in words.
+RANGES = {
+    "counts": (lambda v: (v >= 0) & (v < jnp.inf), "finite, and not negative"),
+    "weights": (lambda v: (v >= 0) & (v < jnp.inf), "finite, and not negative"),
+    "z": (lambda v: (v > 0) & (v < jnp.inf), "positive and finite"),
+    "tau": (lambda v: v > 0, "positive (inf gives least squares)"),
+    "tol": (lambda v: (v > 0) & (v < 1), "between 0 and 1"),
+    "max_iter": (lambda v: (v >= 1) & (v == v.round()), "a whole number, 1 or more"),
+    "penalty": (lambda v: v >= 0, "0 or more"),
+    "penalties": (lambda v: v >= 0, "0 or more"),
+    "penalty_factor": (lambda v: v >= 0, "0 or more"),
+    "ridge": (lambda v: (v >= 0) & (v < jnp.inf), "0 or more, and finite"),
+}
 
 
 class Stage(NamedTuple):
     """One solved pair of equations."""
 
-    theta: Array  # The fitted value at the design's centre, then the slopes.
-    tau: Array
-    working_tau: Array  # The finite, positive τ that stood in for 0 or ∞, else τ itself.
-    z: Array
-    size: Array  # What the default z counts: the rank, or for the Lasso the columns that vary.
-    status: Array
-    n_iter: Array
+    theta: Float[Array, " p"]  # The fitted value at the design's centre, then the slopes.
+    tau: Scalar
+    working_tau: Scalar  # The finite, positive τ that stood in for 0 or ∞, else τ itself.
+    z: Scalar
+    size: Scalar  # What the default z counts: the rank, or for the Lasso the columns that vary.
+    status: Int[Array, ""]
+    n_iter: Int[Array, ""]
 
-    def shifted(self, level: Array) -> "Stage":
+    def shifted(self, level: Scalar) -> "Stage":
         """The same fit to y + `level`."""
         return self._replace(theta=jnp.concatenate([self.theta[:1] + level, self.theta[1:]]))
 
-    def voided_unless(self, valid: Array) -> "Stage":
+    def voided_unless(self, valid: Flag) -> "Stage":
         nan = jnp.asarray(jnp.nan, self.tau.dtype)
         failed = self._replace(theta=nan, tau=nan, status=jnp.int32(Status.NONFINITE))
         return choose(valid & jnp.all(jnp.isfinite(self.theta)), self, failed)
@@ -142,13 +219,13 @@ class Stage(NamedTuple):
 class Solution(NamedTuple):
     first: Stage
     second: Stage | None = None  # The intercept of a two-step fit.
-    center: Array | None = None
-    penalty: Array | None = None
+    center: Float[Array, " d"] | None = None
+    penalty: Scalar | None = None
     empty: Stage | None = None  # The fit with no slopes, which an automatic penalty depends on.
 
     @property
-    def status(self) -> Any:
+    def status(self) -> Int[Array, " *batch"]:
         if self.second is None:
             return self.first.status
         first, second = self.first.status, self.second.status
-        return first + (second > first).astype(first.dtype) * (second - first)  # NumPy or JAX.
+        return first.__array_namespace__().maximum(first, second)

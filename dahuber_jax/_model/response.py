@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._numerics.median import median
-from .._numerics.rows import largest, smallest_positive, total, typical_row
+from .._numerics.rows import largest, smallest_positive, total
 from .equations import Equations
-from .problem import Problem, without_dropped_rows
+from .problem import Problem
 
 
 class Response(NamedTuple):
@@ -21,11 +21,10 @@ class Response(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, intercept: bool) -> "Response":
-        weights = problem.weights
-        y = without_dropped_rows(problem.y, weights)
+        weights, y = problem.mass, problem.observed(problem.y)
         origin = jnp.zeros((), y.dtype)
         if intercept:
-            guess = typical_row(y, weights)
+            guess = problem.typical(y)
             origin = median(y, weights, guess, 3 * total(jnp.abs(y - guess), weights) / problem.n)
         size = jnp.abs(y - origin)
         finest = smallest_positive(size)
@@ -43,7 +42,7 @@ class Response(NamedTuple):
         If that is 0, the median is already the mean's limit, but slopes must approach theirs from
         a τ at which Newton's method sees most of the rows.
         """
-        spread = total(jnp.abs(self.y), equations.weights) / equations.n
+        spread = total(jnp.abs(self.y), equations.mass) / equations.n
         tau = equations.initial_tau(self.y, spread)
         return jnp.where((tau == 0) & has_slopes & (self.largest > 0), self.finest, tau)
 
@@ -52,6 +51,6 @@ class Response(NamedTuple):
         info = jnp.finfo(noise.dtype)
         # A geometric mean, because a wild row that is fitted exactly says nothing of the others.
         logs = jnp.log(jnp.maximum(noise + info.eps * self.finest, info.tiny))
-        typical = jnp.exp(total(logs, equations.weights) / equations.n)
+        typical = jnp.exp(total(logs, equations.mass) / equations.n)
         level = jnp.maximum(8 * typical, info.eps * jnp.abs(self.origin) / 2)
         return jnp.maximum(level, 64 * info.tiny) * equations.tau_per_score

@@ -100,14 +100,16 @@ def smallest_positive(values: Array) -> Array:
     return smallest(jnp.where(values > 0, values, jnp.inf))
 
 
-def typical_row(rows: Array, weights: Array | None) -> Array:
+def typical_row(rows: Array, weights: Array | None, n_rows: Array | None = None) -> Array:
     """The median of three observed rows: a cheap origin that one wild value cannot move.
 
-    Being a data value, it leaves ties and constant columns exactly zero.
+    Being a data value, it leaves ties and constant columns exactly zero. `n_rows` says that the
+    observed rows are the first so many.
     """
     n = len(rows)
-    if weights is None:
-        a, b, c = rows[0], rows[n // 2], rows[-1]
+    if weights is None or n_rows is not None:
+        last = n - 1 if n_rows is None else jnp.maximum(n_rows.astype(jnp.int32) - 1, 0)
+        a, b, c = rows[0], rows[last // 2], rows[last]
     else:
         index = jnp.arange(n, dtype=jnp.int32)
         last = largest(jnp.where(weights > 0, index, 0))

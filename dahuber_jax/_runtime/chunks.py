@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._model.problem import CORE_NDIM, UNCERTIFIED, Problem, Settings, Solution
+from .._model.problem import AXES, UNCERTIFIED, Problem, Settings, Solution
 from .._numerics import control
 from .._solvers.catalog import Pass
 from . import kernels
@@ -86,9 +86,9 @@ def _replications(field: Any, start: Array, count: int) -> Array:
 def batch_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
     """For each field that has batch axes, their sizes. All replications share the other fields."""
     return {
-        name: value.shape[: value.ndim - core]
-        for name, value, core in zip(problem._fields, problem, CORE_NDIM, strict=True)
-        if value is not None and value.ndim > core
+        name: value.shape[: value.ndim - len(axes)]
+        for (name, axes), value in zip(AXES.items(), problem, strict=True)
+        if value is not None and value.ndim > len(axes)
     }
 
 
@@ -100,7 +100,7 @@ def bytes_per_replication(problem: Problem, itemsize: int) -> tuple[int, int]:
     """The data that each replication has to itself, and the size of a shared X."""
     (n, d), batched = problem.size, batch_shapes(problem)
     design = n * d
-    if "X" in batched or "weights" in batched:
+    if {"X", "counts", "weights"} & batched.keys():
         return itemsize * (n + design), 0
     return itemsize * n, itemsize * design
 
@@ -119,11 +119,11 @@ def chunk_solver(
 ) -> Callable[[dict[str, Array]], Packed]:
     """A function that solves for some rows of the batched fields; or for none, if none are."""
     shared = None
-    if step.prepare and not {"X", "weights"} & batched_fields(problem).keys():
-        shared = step.prepare(problem, settings)
+    if step.prepare and not {"X", "counts", "weights"} & batched_fields(problem).keys():
+        shared = step.prepare(problem.normalized(), settings)
 
     def solve_one(fields: dict[str, Array]) -> Packed:
-        one = problem._replace(**fields)
+        one = problem._replace(**fields).normalized()
         prepared = [shared or step.prepare(one, settings)] if step.prepare else []
         return Packed.of(step.solve(one, settings, *prepared), problem.y.dtype)
 

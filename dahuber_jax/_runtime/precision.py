@@ -8,6 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+AnyArray = Any  # An array of NumPy or of JAX. The two have no common type that does arithmetic.
+
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of `arrays` is JAX's, else NumPy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._model.problem import CORE_NDIM, Problem, Settings, Solution
+from .._model.problem import AXES, Problem, Settings, Solution
 from .._numerics import control
 from .._solvers.catalog import Solver
+from .._solvers.derivatives import normalized_tangent
 from .chunks import Packed, batch_shapes, batched_fields, chunk_size, chunk_solver, sweep
 from .host import is_off_host, solve_on_host
 
@@ -94,12 +95,16 @@ def _solve_flat(solver: Solver, settings: Settings, problem: Problem) -> Packed:
     def solve_mapped(size: int, mapped: Any, problem: Problem) -> tuple[Packed, Packed]:
         inner = max(
             value.ndim - core - is_mapped
-            for value, core, is_mapped in zip(problem, CORE_NDIM, mapped[0], strict=True)
+            for value, core, is_mapped in zip(
+                problem, map(len, AXES.values()), mapped[0], strict=True
+            )
             if value is not None
         )
         aligned = [
             value[:, None] if is_mapped and value.ndim - core <= inner else value
-            for value, core, is_mapped in zip(problem, CORE_NDIM, mapped[0], strict=True)
+            for value, core, is_mapped in zip(
+                problem, map(len, AXES.values()), mapped[0], strict=True
+            )
         ]
         packed = _over_batch_axes(
             functools.partial(_solve_flat, solver, settings), Problem(*aligned)
@@ -133,7 +138,8 @@ def _tangents(
     def tangent(part: Any) -> Array:
         own, own_dots, row = part
         solution = Packed(row, packed.layout).unpack()
-        moved = solver.tangent(problem._replace(**own), settings, solution, dots | own_dots)
+        one, one_dots = normalized_tangent(problem._replace(**own), dots | own_dots)
+        moved = solver.tangent(one, settings, solution, one_dots)
         return Packed.of(moved, row.dtype).rows
 
     parts = (fields, {name: dots[name] for name in fields if name in dots}, packed.rows)

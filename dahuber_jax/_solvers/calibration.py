@@ -203,8 +203,9 @@ class Calibration:
         implied, middle = equations.implied_tau(now.r, tau, middle)
         if self._fixed is not None:
             implied = jnp.maximum(self._fixed, least)
-        blur = jnp.where(jnp.abs(now.r) <= 2 * tau + now.noise, jnp.minimum(now.noise / tau, 1), 0)
-        floor = 2 * norm(blur, equations.weights) / equations.scores(now.r * (1 / tau))[1]
+        r, noise = equations.scaled(now.r), equations.scaled(now.noise)
+        blur = jnp.where(jnp.abs(r) <= 2 * tau + noise, jnp.minimum(noise / tau, 1), 0)
+        floor = 2 * norm(blur, equations.counts) / equations.scores(now.r * (1 / tau))[1]
         tau_error = jnp.minimum(equations.tau_error(implied, tau), 1)
         return _Reading(implied, tau_error, middle, least, floor + 4 * self._eps)
 

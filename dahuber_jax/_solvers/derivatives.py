@@ -5,12 +5,13 @@ code in the problem and the solution, so differentiating them again gives the hi
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._model.equations import right_side, second_step
 from .._model.problem import Problem, Settings, Solution, Stage, Status
 from .._numerics.rows import dot
 from .implicit import (
@@ -22,15 +23,16 @@ from .implicit import (
     truncation_system,
 )
 
+T = TypeVar("T")
 Tangents = dict[str, Array]  # By field of `Problem`, for the fields that vary.
 
 
-def _push(function: Callable[..., Array], problem: Problem, dots: Tangents, *pairs: Any) -> Array:
+def _push(function: Callable[..., T], problem: Problem, dots: Tangents, *pairs: Any) -> T:
     """The tangent of `function(problem, *values)`, where each of `pairs` is (value, tangent)."""
     primals = ({name: getattr(problem, name) for name in dots}, *(pair[0] for pair in pairs))
     tangents = (dots, *(pair[1] for pair in pairs))
 
-    def of_fields(fields: Tangents, *values: Any) -> Array:
+    def of_fields(fields: Tangents, *values: Any) -> T:
         return function(problem._replace(**fields), *values)
 
     return jax.jvp(of_fields, primals, tangents)[1]
@@ -40,7 +42,9 @@ def _zeros(tree: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def _implicit(system: System, problem: Problem, dots: Tangents, stage: Stage) -> Stage:
+def _implicit(
+    system: System, problem: Problem, settings: Settings, dots: Tangents, stage: Stage
+) -> Stage:
     """The implicit function theorem, with τ eliminated so that only a Hessian is inverted."""
     equations, root, unit, solve_hessian = system
     pushed = _push(lambda problem: equations(root, problem), problem, dots)
@@ -70,7 +74,9 @@ def _implicit(system: System, problem: Problem, dots: Tangents, stage: Stage) ->
     )
     is_live = stage.status != Status.NONFINITE
     dot_root = jnp.where(is_live, dot_root, 0)
-    return _zeros(stage)._replace(theta=dot_root[:-1], tau=dot_root[-1])
+    size = lax.stop_gradient(stage.size)
+    dot_z = _push(lambda problem: right_side(problem, settings, size), problem, dots)
+    return _zeros(stage)._replace(theta=dot_root[:-1], tau=dot_root[-1], z=dot_z)
 
 
 def _defused(problem: Problem, dots: Tangents, solution: Solution) -> Any:
@@ -87,18 +93,27 @@ def _defused(problem: Problem, dots: Tangents, solution: Solution) -> Any:
     return harmless(problem._replace(X=None))._replace(X=problem.X), dots, harmless(solution)
 
 
+def normalized_tangent(problem: Problem, dots: Tangents) -> tuple[Problem, Tangents]:
+    """`problem.normalized()`, and its tangents. Counts move the weights, through Kish's n."""
+    varying = dots.keys() | (
+        {"weights"} if "counts" in dots and problem.weights is not None else set()
+    )
+    moved = _push(Problem.normalized, problem, dots)
+    return problem.normalized(), {name: getattr(moved, name) for name in sorted(varying)}
+
+
 def truncation_tangent(
     problem: Problem, settings: Settings, solution: Solution, dots: Tangents
 ) -> Solution:
     problem, dots, solution = _defused(problem, dots, solution)
     system = truncation_system(problem, settings, solution.first)
-    return Solution(_implicit(system, problem, dots, solution.first))
+    return Solution(_implicit(system, problem, settings, dots, solution.first))
 
 
 def _stage_tangent(
     problem: Problem, settings: Settings, stage: Stage, center: Array | None, dots: Tangents
 ) -> Stage:
-    return _implicit(fit_system(problem, settings, stage, center), problem, dots, stage)
+    return _implicit(fit_system(problem, settings, stage, center), problem, settings, dots, stage)
 
 
 def fit_tangent(
@@ -117,10 +132,14 @@ def fit_tangent(
         design = design_at(problem, settings, solution.center)
         return residuals_at(problem, design, theta.at[0].set(0))
 
+    def mean_of(problem: Problem, theta: Array) -> Problem:
+        return second_step(problem, without_slopes(problem, theta))
+
     theta = solution.first.theta
-    mean_dots = {name: dots[name] for name in ("weights", "z") if name in dots}
-    mean_dots["y"] = _push(without_slopes, problem, dots, (theta, first.theta))
-    mean = problem.second_step(without_slopes(problem, theta))
+    mean, moved = mean_of(problem, theta), _push(mean_of, problem, dots, (theta, first.theta))
+    varying = {"y"} | ({"counts", "weights"} & dots.keys())
+    varying |= {"z"} if {"counts", "weights", "z"} & dots.keys() else set()
+    mean_dots = {name: getattr(moved, name) for name in sorted(varying)}
     # Rows that the first step tied are tied here too, up to that step's rounding.
     second = solution.second
     tied_within = jnp.where(

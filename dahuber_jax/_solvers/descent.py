@@ -16,8 +16,9 @@ _TRIALS = 40
 
 def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
     """Row weights for the Hessian. Clipped rows keep a share that vanishes with the error."""
+    u = equations.scaled(u)
     share = jnp.minimum(error, 1) / (16 * jnp.maximum(jnp.abs(u), 1))
-    return weigh(jnp.maximum(equations.loss.unit_curvature(u), share), equations.weights)
+    return weigh(jnp.maximum(equations.loss.unit_curvature(u), share), equations.mass)
 
 
 def newton_direction(hessian: Array, gradient: Array) -> Array:

@@ -38,7 +38,9 @@ def design_at(problem: Problem, settings: Settings, center: Array | None) -> Des
     if problem.X is None or center is None:
         return Design.of_mean(problem.y)
     centered = _finite(problem.X - lax.stop_gradient(center)[None, :])
-    return Design(centered, jnp.zeros_like(center), settings.fit_intercept).copied()
+    return Design(
+        centered, jnp.zeros_like(center), settings.fit_intercept, settings.policy
+    ).copied()
 
 
 def residuals_at(problem: Problem, design: Design, theta: Array) -> Array:
@@ -47,10 +49,10 @@ def residuals_at(problem: Problem, design: Design, theta: Array) -> Array:
 
 def _deviations(problem: Problem, design: Design) -> Array:
     """The columns' standard deviations, in a form that can be differentiated."""
-    frozen = _frozen(design).moments(lax.stop_gradient(problem.weights)).deviation
+    frozen = _frozen(design).moments(lax.stop_gradient(problem.mass)).deviation
     unit = jnp.where(frozen > 0, frozen, 1)
     X = design.X * (1 / unit)[None, :]
-    share = weigh(jnp.ones_like(problem.y), problem.weights) / problem.n
+    share = weigh(jnp.ones_like(problem.y), problem.mass) / problem.n
     variance = dot(share, (X - dot(share, X)[None, :]) ** 2)
     return frozen * jnp.sqrt(jnp.where(frozen > 0, variance, 1))
 
@@ -90,7 +92,7 @@ def _solve_on_support(
 
     def by_conjugate_gradients() -> Array:
         # Only a ridge gives more coefficients than rows, and it makes the Hessian definite.
-        scaling = Scaling.of(design.moments(problem.weights), design.intercept)
+        scaling = Scaling.of(design.moments(problem.mass), design.intercept)
 
         def hessian(x: Array) -> Array:
             theta = scaling.to_design(jnp.where(used, x, 0))
@@ -113,7 +115,7 @@ def _solve_on_support(
             return by_conjugate_gradients()
         at: Any = slice(None) if indices is None else with_intercept(indices)
         part = design if indices is None else design.select(indices)
-        basis = hessian_basis(part, problem.weights, curvatures, used[at], ridge[at])
+        basis = hessian_basis(part, problem.mass, curvatures, used[at], ridge[at])
         return jnp.zeros_like(sides).at[at].set(dot(basis, dot(basis.T, sides[at])))
 
     return on_working_set(design, used[1:], jnp.sum(used[1:], dtype=jnp.int32), solve_on)
@@ -151,7 +153,7 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
     used = design.present
     penalized = settings.penalized and problem.X is not None
     if penalized:
-        deviation = design.moments(data.weights).deviation
+        deviation = design.moments(data.mass).deviation
         strength, scale = penalty_weights(data, settings, deviation)
         is_unpenalized = (strength == 0) | ((data.penalty == 0) & (strength < jnp.inf))
         used &= (solved.theta != 0) | is_unpenalized
@@ -163,9 +165,8 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         )
         design = design_at(problem, settings, center)
         r = clip(residuals_at(problem, design, theta * unit) / unit, FAR)
-        scores = tau * stated.loss.unit_score(r / tau)
-        scores = jnp.where(collapsed, jnp.where(tied, r, 0), scores)
-        balance = -design.pull(weigh(scores, problem.weights))
+        tied_scores = weigh(jnp.where(tied, r, 0), stated.mass)
+        balance = -design.pull(jnp.where(collapsed, tied_scores, tau * stated.row_scores(r / tau)))
         if penalized:
             strength, scale = penalty_weights(problem, settings, _deviations(problem, design))
             force = _finite(problem.penalty) / unit * _finite(strength) * jnp.sign(solved.theta)
@@ -178,15 +179,17 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         return jnp.append(jnp.where(used, balance, 0), tau - jnp.where(collapsed, 1, implied))
 
     def solve_hessian(sides: Array) -> Array:
-        curvatures = settings.loss.unit_curvature(r / lax.stop_gradient(tau))
-        curvatures = weigh(jnp.where(collapsed, tied.astype(r.dtype), curvatures), data.weights)
+        curvatures = Equations.of(data, settings, solved.size).curvatures(
+            r / lax.stop_gradient(tau)
+        )
+        curvatures = jnp.where(collapsed, weigh(tied.astype(r.dtype), data.mass), curvatures)
         if penalized:
             ridge = jnp.sqrt(data.n * (0 if data.ridge is None else data.ridge)) * scale
             return _solve_on_support(design, data, curvatures, used, ridge, sides)
         if design.width == 1:
             mass = total(curvatures)
             return jnp.where(mass > 0, sides / jnp.where(mass > 0, mass, 1), 0)
-        basis = hessian_basis(design, data.weights, curvatures, used)
+        basis = hessian_basis(design, data.mass, curvatures, used)
         return dot(basis, dot(basis.T, sides))
 
     return System(equations, jnp.append(stage.theta, tau) / unit, unit, solve_hessian)
@@ -215,6 +218,8 @@ def top_penalty(problem: Problem, settings: Settings, empty: Stage, center: Arra
     design = design_at(problem, settings, center)
     r = residuals_at(problem, design, empty.theta)
     tau = jnp.where(empty.tau > 0, empty.tau, lax.stop_gradient(empty.working_tau))
-    gradient = design.pull(weigh(settings.loss.score(r, tau), problem.weights)) / problem.n
+    stated = Equations.of(problem, settings, empty.size)
+    scores = weigh(settings.loss.score(stated.scaled(r), tau), stated.counts)
+    gradient = design.pull(scores) / problem.n
     strength = penalty_weights(problem, settings, _deviations(problem, design))[0]
     return entry_penalty(gradient, strength)

@@ -18,7 +18,6 @@ from .._model.problem import (
     Solution,
     Stage,
     Status,
-    without_dropped_rows,
 )
 from .._model.response import Response
 from .._numerics.control import batch_max
@@ -91,9 +90,8 @@ class Standardized(NamedTuple):
 
 
 def standardize(problem: Problem, settings: Settings) -> Standardized:
-    X = without_dropped_rows(problem.X, problem.weights)
-    design = Design.of(X, problem.weights, settings.fit_intercept, copy=False)
-    return Standardized(design, design.moments(problem.weights))
+    design = Design.of(problem, settings)
+    return Standardized(design, design.moments(problem.mass))
 
 
 class _Memory(NamedTuple):

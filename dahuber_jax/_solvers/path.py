@@ -84,7 +84,7 @@ class _Outlook(NamedTuple):
         """The log ratio of the other's risk to this one's, at one τ for both."""
         loss, tau = lasso.equations.loss, jnp.minimum(self.tau, other.tau)
         risks = [
-            total(prediction_losses(loss, o.r, tau), lasso.problem.weights) for o in (other, self)
+            total(prediction_losses(loss, o.r, tau), lasso.problem.mass) for o in (other, self)
         ]
         return jnp.log(risks[0] / risks[1])
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._model.equations import Equations
 from .._numerics.control import choose
-from .._numerics.rows import dot, total, weigh
+from .._numerics.rows import dot, total
 from .descent import damped_curvatures, line_search, newton_direction
 
 _CYCLES = 4
@@ -75,18 +75,18 @@ def _accelerate(
     stop: Array,
 ) -> Descent:
     """Proximal gradient steps with restarts, sized by the curvature that each one meets."""
-    size, score = len(start.x), equations.loss.unit_score
+    size, score = len(start.x), equations.row_scores
 
     def step(s: _Momentum) -> _Momentum:
         x_ahead, u_ahead = s.ahead[:size], s.ahead[size:]
         scores = score(u_ahead)
-        gradient = columns.pull(weigh(scores, equations.weights)) / equations.n
+        gradient = columns.pull(scores) / equations.n
         x = penalty.prox(x_ahead + gradient / s.curvature, 1 / s.curvature)
         point = jnp.concatenate([x, start.u - columns.fitted(x - start.x)])
         move = point - s.ahead
 
         # One product gives three sums, for the price of one.
-        bent = weigh(score(point[size:]) - scores, equations.weights) / equations.n
+        bent = (score(point[size:]) - scores) / equations.n
         against = [jnp.pad(v, (0, len(bent))) for v in (move[:size], x - s.point[:size])]
         length, turn, bend = dot(jnp.stack([*against, jnp.pad(bent, (size, 0))]), move)
         met = jnp.clip(bend / jnp.where(length > 0, length, 1), 0, size)

@@ -4,14 +4,14 @@ Nearly all data needs only these. The rest is marked `UNCERTIFIED` and goes to t
 so that one hard replication does not hold up its batch.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._model.design import Design
-from .._model.equations import Equations, finite_tau
-from .._model.losses import FAR, Loss, huber
+from .._model.equations import Equations, finite_tau, second_step
+from .._model.losses import huber
 from .._model.problem import (
     UNCERTIFIED,
     Problem,
@@ -19,9 +19,7 @@ from .._model.problem import (
     Solution,
     Stage,
     Status,
-    without_dropped_rows,
 )
-from .._model.tau import newton_step
 from .._numerics.control import choose, when
 from .._numerics.rows import (
     count,
@@ -29,9 +27,7 @@ from .._numerics.rows import (
     norm,
     product_total,
     reduce_rows,
-    smallest,
     total,
-    typical_row,
     weigh,
 )
 from .._numerics.whitening import cholesky_basis
@@ -40,21 +36,68 @@ _MEAN_PASSES = 12
 _REGRESSION_STEPS = 60
 _PATIENCE = 5
 _ROUGH_STEPS = 4
-
-
-def _is_in_range(problem: Problem) -> Array:
-    valid = problem.has_valid_options()
-    if problem.weights is None:
-        return valid
-    return valid & (smallest(problem.weights) >= 0) & (problem.n >= 2)
+_GROWTH = 1.5
 
 
 def _status(problem: Problem, error: Array, magnitude: Array, origin: Array, rms: Array) -> Array:
     """CONVERGED if the error is small, and was measured on residuals well above rounding."""
     eps = jnp.finfo(rms.dtype).eps
     resolved = (eps * magnitude <= problem.tolerance * rms) & (8 * eps * jnp.abs(origin) < rms)
-    certified = (error <= problem.tolerance) & resolved & _is_in_range(problem)
+    certified = (error <= problem.tolerance) & resolved & problem.has_valid_options()
     return jnp.where(certified, jnp.int32(Status.CONVERGED), jnp.int32(UNCERTIFIED))
+
+
+class _MeanIterate(NamedTuple):
+    mean: Array  # About the origin.
+    tau: Array
+    error: Array
+    rms: Array  # Of the scores, in the units of x.
+    passes: Array
+
+
+class _MeanSums(NamedTuple):
+    """Sums over the rows, of their scales a and of u = a(x − μ)/τ."""
+
+    outside: Array  # The count of rows with |u| > 1.
+    u: Array  # This and the next three are over the other rows.
+    uu: Array
+    au: Array
+    aa: Array
+    score: Array
+    score_squared: Array
+    curvature: Array  # Σ aℓ″(u).
+    curvature_u: Array  # Σ uℓ″(u).
+
+
+def _mean_sums(equations: Equations, x: Array, origin: Array, mean: Array, tau: Array) -> _MeanSums:
+    loss = equations.loss
+
+    def of_block(x: Array, counts: Array | None, scales: Array | None) -> dict[str, Array]:
+        u = weigh((x - origin - mean) * (1 / tau), scales)
+        is_outside = jnp.abs(u) > 1
+        inside, score = jnp.where(is_outside, 0, u), loss.unit_score(u)
+        sums = {
+            "outside": total(is_outside.astype(x.dtype), counts),
+            "u": total(inside, counts),
+            "uu": product_total(inside, inside, counts),
+            "score": total(score, counts),
+        }
+        if scales is not None:
+            sums["au"] = product_total(scales, inside, counts)
+            sums["aa"] = product_total(scales, jnp.where(is_outside, 0, scales), counts)
+        if scales is not None or loss is not huber:
+            curvature = loss.unit_curvature(u)
+            sums["curvature"] = total(weigh(curvature, scales), counts)
+        if loss is not huber:
+            sums["curvature_u"] = product_total(curvature, u, counts)
+            sums["score_squared"] = product_total(score, score, counts)
+        return sums
+
+    sums = reduce_rows(of_block, x, equations.counts, equations.scales)
+    # Without scales, or with Huber's loss, some sums follow from the others.
+    inside, u = equations.n - sums["outside"], sums["u"]
+    implied = {"au": u, "aa": inside, "curvature": inside, "curvature_u": u}
+    return _MeanSums(**implied | {"score_squared": sums["uu"] + sums["outside"]} | sums)
 
 
 def quick_mean(problem: Problem, settings: Settings) -> Stage:
@@ -62,86 +105,66 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
 
     For Huber's loss the step is exact once the partition is right; for the others it is Newton's.
     """
-    weights, n, loss = problem.weights, problem.n, settings.loss
-    x = without_dropped_rows(problem.y, weights)
-    one = jnp.ones((), x.dtype)
-    z = Equations.of(problem, settings, one).z
-    origin = typical_row(x, weights)
+    one = jnp.ones((), problem.y.dtype)
+    equations = Equations.of(problem, settings, one)
+    n, z, origin = equations.n, equations.z, problem.typical(problem.y)
+    x = problem.observed(problem.y)
     limit = jnp.minimum(problem.iteration_limit(_MEAN_PASSES), _MEAN_PASSES)
 
-    def moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
-        return total(x - origin, weights), product_total(x - origin, x - origin, weights)
-
-    def step(state: Any) -> Any:
-        mean, tau, _, _, passes = state
-
-        def sums(x: Array, weights: Array | None) -> tuple[list[Array], list[Array]]:
-            u = (x - origin - mean) * (1 / tau)
-            outside = jnp.abs(u) > 1
-            inside, score = jnp.where(outside, 0, u), loss.unit_score(u)
-            terms, products = [inside, outside.astype(x.dtype), score], [(inside, inside)]
-            if loss is not huber:
-                curvature = loss.unit_curvature(u)
-                terms, products = [*terms, curvature], [*products, (curvature, u), (score, score)]
-            singles = [total(v, weights) for v in terms]
-            return singles, [product_total(*pair, weights) for pair in products]
-
-        (linear, outside, score, *rest), (square, *more) = reduce_rows(sums, x, weights)
-        inside = n - outside
-        curvature, moment, power = rest + more or (inside, linear, square + outside)
-        error = jnp.abs(score) / jnp.sqrt(n * power)
+    def step(state: _MeanIterate) -> _MeanIterate:
+        mean, tau = state.mean, state.tau
+        sums = _mean_sums(equations, x, origin, mean, tau)
+        error = jnp.abs(sums.score) / jnp.sqrt(n * sums.score_squared)
 
         # The score equation makes the move a + b·ratio, in units of τ, where τ grows by `ratio`.
-        a, b = moment / curvature, (score - moment) / curvature
+        a = sums.curvature_u / sums.curvature
+        b = (sums.score - sums.curvature_u) / sums.curvature
         ratio = one
         if problem.tau is None:
-            error = jnp.maximum(error, jnp.abs((square + outside) / z - 1))
-            lead, half = z - outside - inside * b * b, b * (inside * a - linear)
-            constant = square - 2 * a * linear + inside * a * a
+            error = jnp.maximum(error, jnp.abs((sums.uu + sums.outside) / z - 1))
+            # That makes the τ equation a quadratic in `ratio`.
+            lead, half = z - sums.outside - sums.aa * b * b, b * (sums.aa * a - sums.au)
+            constant = sums.uu - 2 * a * sums.au + sums.aa * a * a
             ratio = (half + jnp.sqrt(half * half + lead * constant)) / lead
-            ratio = jnp.where(lead > 0, ratio, 1.5)
+            ratio = jnp.where(lead > 0, ratio, _GROWTH)
             # A fall into rounding means ties or a wild value.
             error = jnp.where(ratio > 4 * jnp.finfo(x.dtype).eps ** 0.5, error, jnp.nan)
         done = error <= problem.tolerance
-        mean = jnp.where(done, mean, mean + tau * (a + b * ratio))
-        rms = tau * jnp.sqrt(power / n)
-        return mean, jnp.where(done, tau, tau * ratio), error, rms, passes + 1
+        return _MeanIterate(
+            mean=jnp.where(done, mean, mean + tau * (a + b * ratio)),
+            tau=jnp.where(done, tau, tau * ratio),
+            error=error,
+            rms=tau * jnp.sqrt(sums.score_squared / n),
+            passes=state.passes + 1,
+        )
 
-    first, second = reduce_rows(moments, x, weights)
+    def moments(y: Array, mass: Array | None) -> tuple[Array, Array]:
+        return total(y - origin, mass), product_total(y - origin, y - origin, mass)
+
+    first, second = reduce_rows(moments, x, equations.mass)
     if problem.tau is None:
         start = jnp.sqrt((second - first * first / n) / z)
     else:
         start = finite_tau(problem.tau, jnp.sqrt(second))
-    mean, tau, error, rms, passes = lax.while_loop(
-        lambda state: (state[2] > problem.tolerance) & (state[4] < limit),
+    end = lax.while_loop(
+        lambda state: (state.error > problem.tolerance) & (state.passes < limit),
         step,
-        (first / n, start, jnp.inf * one, one, jnp.int32(0)),
+        _MeanIterate(first / n, start, jnp.inf * one, one, jnp.int32(0)),
     )
-    status = _status(problem, error, jnp.abs(mean), origin, rms)
-    reported = tau if problem.tau is None else problem.tau
-    stage = Stage((origin + mean)[None], reported, tau, z, one, status, passes)
+    status = _status(problem, end.error, jnp.abs(end.mean), origin, end.rms)
+    reported = end.tau if problem.tau is None else problem.tau
+    stage = Stage((origin + end.mean)[None], reported, end.tau, z, one, status, end.passes)
     if problem.tau is not None:
         return stage
-    return when(status == UNCERTIFIED, lambda: _if_tied(stage, x, origin, problem, loss), stage)
 
+    def if_constant() -> Stage:
+        """Batches of rare events hold many constant samples, too many for the safe solver."""
+        others = reduce_rows(lambda x: total((x != origin).astype(x.dtype)), x)
+        zero, status = jnp.zeros_like(origin), jnp.int32(Status.ZERO_SCALE)
+        constant = stage._replace(theta=origin[None], tau=zero, working_tau=zero, status=status)
+        return choose((others == 0) & problem.has_valid_options(), constant, stage)
 
-def _if_tied(stage: Stage, x: Array, value: Array, problem: Problem, loss: Loss) -> Stage:
-    """The zero-scale mean, if so much of x equals `value` that no positive τ exists; else `stage`.
-
-    As τ → 0 the ties share one r/τ, whose score must balance the others within what z leaves.
-    """
-
-    def sides(x: Array, weights: Array | None) -> list[Array]:
-        signs = jnp.where(jnp.isfinite(x), jnp.sign(x - value), jnp.nan)
-        return [total(signs, weights), total(jnp.abs(signs), weights)]
-
-    lean, others = reduce_rows(sides, x, problem.weights)
-    ties = problem.n - others
-    allowed, far = loss.unit_score(jnp.stack([jnp.sqrt((stage.z - others) / ties), FAR + 0 * ties]))
-    collapsed = (ties * allowed >= jnp.abs(lean) * far) & _is_in_range(problem)
-    zero, status = jnp.zeros_like(value), jnp.int32(Status.ZERO_SCALE)
-    tied = stage._replace(theta=value[None], tau=zero, working_tau=zero, status=status)
-    return choose(collapsed, tied, stage)
+    return when(second == 0, if_constant, stage)
 
 
 class Factored(NamedTuple):
@@ -155,11 +178,10 @@ class Factored(NamedTuple):
 
 
 def factor_design(problem: Problem, settings: Settings) -> Factored:
-    X = without_dropped_rows(problem.X, problem.weights)
-    design = Design.of(X, problem.weights, settings.fit_intercept)
-    gram = design.gram(problem.weights)
+    design = Design.of(problem, settings).stored()
+    gram = design.gram(problem.mass)
     basis, sound = cholesky_basis(gram, design.present)
-    n = count(X, problem.weights)
+    n = count(design.X, problem.mass)
     return Factored(design, basis, gram[0] / n, jnp.sqrt(jnp.diagonal(gram) / n), sound)
 
 
@@ -180,11 +202,11 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
     Few rows are clipped, so that matrix is close to the Hessian.
     """
     design, basis, mean_row, column_rms, sound = factored
-    weights, n = problem.weights, problem.n
+    weights, n = problem.mass, problem.n
     design = design.with_spread(column_rms[1:], problem.tolerance)
-    y = without_dropped_rows(problem.y, weights)
+    y = problem.observed(problem.y)
     zero = jnp.zeros((), y.dtype)
-    origin = typical_row(y, weights) if settings.fit_intercept else zero
+    origin = problem.typical(y) if settings.fit_intercept else zero
     y = y - origin
     rank = zero + design.width - int(not settings.fit_intercept)
     size = zero + design.width - 1 if settings.penalized else rank
@@ -200,8 +222,8 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
             tau, middle = equations.implied_tau(r, tau, middle, rough=rough)
             tau_error = jnp.where(rough, jnp.minimum(state.best, 1) / 2, zero)
         elif problem.tau is None:
-            proposal, exists = newton_step(r, tau, equations.z, weights)
-            tau = jnp.where(exists, proposal, 1.5 * tau)
+            proposal, exists = equations.tau_step(r, tau)
+            tau = jnp.where(exists, proposal, _GROWTH * tau)
             tau_error = equations.tau_error(equations.implied_tau(r, tau, middle)[0], tau)
         u = r * (1 / tau)
         scores, length = equations.scores(u)
@@ -243,6 +265,6 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
     first = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps).shifted(origin)
     second = None
     if settings.two_step:
-        second = quick_mean(problem.second_step(y - design.fitted(end.theta)), settings)
+        second = quick_mean(second_step(problem, y - design.fitted(end.theta)), settings)
         second = second.shifted(end.theta[0]).shifted(origin)
     return Solution(first, second, design.center, problem.penalty)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._model.design import Design, Moments, Scaling
-from .._model.equations import Equations, finite_tau
-from .._model.problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .._model.equations import Equations, finite_tau, second_step
+from .._model.problem import Problem, Settings, Solution, Stage, Status
 from .._model.response import Response
 from .._numerics.rows import dot, largest, norm, total
 from .._numerics.whitening import rank_revealing_basis
@@ -121,7 +121,7 @@ def _solve(
 def safe_mean(problem: Problem, settings: Settings) -> Stage:
     def solve() -> Stage:
         design, moments = Design.of_mean(problem.y), Moments(problem.y[:0], problem.y[:0])
-        basis = orthonormal_basis(design, moments, problem.weights)
+        basis = orthonormal_basis(design, moments, problem.mass)
         return _solve(problem, settings, design, moments, *basis)[0]
 
     return kernels.run(solve, only_if=kernels.suit_long_code(*problem.size))
@@ -131,14 +131,13 @@ def intercept_step(problem: Problem, settings: Settings, first: Stage, r: Array)
     """The second of two steps: the tuning-free mean of the first step's residuals."""
     # Rows that the first step fitted exactly are ties, whatever rounding is left in them.
     tied = (first.status == Status.ZERO_SCALE) & (jnp.abs(r) <= 4 * first.working_tau)
-    second = safe_mean(problem.second_step(jnp.where(tied, 0, r)), settings)
+    second = safe_mean(second_step(problem, jnp.where(tied, 0, r)), settings)
     return second.shifted(first.theta[0]).voided_unless(first.status != Status.NONFINITE)
 
 
 def safe_regression(problem: Problem, settings: Settings) -> Solution:
-    weights, is_small = problem.weights, kernels.suit_long_code(*problem.size)
-    X = without_dropped_rows(problem.X, weights)
-    design = Design.of(X, weights, settings.fit_intercept, copy=False)
+    weights, is_small = problem.mass, kernels.suit_long_code(*problem.size)
+    design = Design.of(problem, settings)
     moments = kernels.run(lambda: design.moments(weights), only_if=is_small)
     basis = orthonormal_basis(design, moments, weights)
 

@@ -5,20 +5,21 @@ from jax import Array
 
 from .._model.equations import right_side
 from .._model.losses import clip
-from .._model.problem import Problem, Settings, Solution, Stage, Status, without_dropped_rows
+from .._model.problem import Problem, Settings, Solution, Stage, Status
 from .._model.tau import find_tau
-from .._numerics.rows import reduce_rows, total
+from .._numerics.rows import reduce_rows, total, weigh
 
 
 def clipped_mean(x: Array, tau: Array, problem: Problem) -> Array:
-    return reduce_rows(lambda x, w: total(clip(x, tau), w), x, problem.weights) / problem.n
+    x = weigh(x, problem.weights)
+    return reduce_rows(lambda x, w: total(clip(x, tau), w), x, problem.counts) / problem.n
 
 
 def solve_truncation(problem: Problem, settings: Settings) -> Solution:
-    x = without_dropped_rows(problem.y, problem.weights)
+    x = problem.observed(problem.y)
     one = jnp.ones((), x.dtype)
     z = right_side(problem, settings, one)
-    tau, passes = find_tau(x, z, problem.weights, settings.method)
+    tau, passes = find_tau(weigh(x, problem.weights), z, problem.counts, settings.method)
     # One observation has z = log 1 = 0, the limit in which nothing is clipped.
     tau = jnp.where(z == 0, jnp.inf, tau)
     status = jnp.where(tau == 0, jnp.int32(Status.ZERO_SCALE), jnp.int32(Status.CONVERGED))

@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from .._estimators.mean import huber_mean
 from .._estimators.reporting import quietly
-from .._inputs.arrays import as_array, namespace
+from .._inputs.arrays import as_array
 from .._inputs.data import Axis, observation_count, sample_problem
 from .._inputs.options import as_loss, numeric_options
 from .._model.losses import Loss, huber
 from .._model.tau import find_tau
 from .._numerics.rows import count, smallest_positive, total
-from .._runtime.precision import call_in_input_precision
+from .._runtime.precision import call_in_input_precision, namespace
 
 if TYPE_CHECKING:
     import optax
@@ -84,12 +84,12 @@ def adaptive_huber_loss(
             "not pair up one to one. Give them the same shape, for example with `.squeeze(-1)`."
         )
     first, second = (
-        sample_problem(namespace(v).broadcast_to(v, shape), axis, weights, name="predictions")
+        sample_problem(namespace(v).broadcast_to(v, shape), axis, None, weights, name="predictions")
         for v in (predictions, targets)
     )
     z = numeric_options(observation_count(first), z=z).get("z")
     mean_losses = functools.partial(_mean_losses, as_loss(loss))
-    return call_in_input_precision(mean_losses, first.y, second.y, options=(first.weights, z))
+    return call_in_input_precision(mean_losses, first.y, second.y, options=(first.counts, z))
 
 
 def robust_aggregate(*, z: Any = None, loss: Loss | str = huber) -> "optax.GradientTransformation":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._estimators.fits import MeanFit
+from .._estimators.mean import MeanFit
 from .._inference.refitting import problem_of
 from .._inference.summaries import first_step_residuals
 from .._inputs.options import as_loss, check_choice

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .._estimators.cross_validation import LassoCV
-from .._estimators.fits import LassoPath
+from .._estimators.lasso import LassoPath
 from .._inference.summaries import coefficient_names
 from ._style import GUIDE, add_legend, labelled_axes
 
