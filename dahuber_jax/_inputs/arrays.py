@@ -1,36 +1,44 @@
 """Turning what users hold into plain numeric arrays, or saying why that cannot be done."""
 
-import sys
-from collections.abc import Hashable
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import narwhals as nw
 import numpy as np
+from jaxtyping import Bool
 
-_REMEDIES = {
-    "M": "Convert dates to numbers, such as days since the first one.",
-    "m": "Convert durations to numbers, such as seconds.",
-    "c": "Pass its real and imaginary parts separately.",
-}
+from .._runtime.host import is_off_host
+from .._runtime.precision import AnyArray, host_dtype, namespace
+from .frames import as_frame
+
+SPARSE_LIMIT = 100_000_000  # Entries of the dense copy: 800 MB in float64.
+
+_DATE_REMEDY = "Convert dates to numbers, such as days since the first one."
+_DURATION_REMEDY = "Convert durations to numbers, such as seconds."
 _TEXT_REMEDY = "Convert numbers with pandas.to_numeric, and categories with pandas.get_dummies."
+_REMEDIES = {  # By NumPy's kind of type, or by narwhals's class.
+    "M": _DATE_REMEDY,
+    "m": _DURATION_REMEDY,
+    "c": "Pass its real and imaginary parts separately.",
+    nw.Date: _DATE_REMEDY,
+    nw.Datetime: _DATE_REMEDY,
+    nw.Duration: _DURATION_REMEDY,
+}
 
 
-def is_pandas(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
-
-
-def _not_numbers(name: str, dtype: Any) -> ValueError:
-    remedy = _REMEDIES.get(dtype.kind, _TEXT_REMEDY)
+def _not_numbers(name: str, dtype: Any, kind: Any) -> ValueError:
+    remedy = _REMEDIES.get(kind, _TEXT_REMEDY)
     return ValueError(f"{name} must hold real numbers, but its type is {dtype}. {remedy}")
 
 
-def _numeric(array: Any, name: str) -> Any:
+def _numeric(array: Any, name: str) -> AnyArray:
     if array.dtype.kind in "fiub" or jnp.issubdtype(array.dtype, jnp.floating):
         return array
     if array.dtype.kind != "O":
-        raise _not_numbers(name, array.dtype)
+        raise _not_numbers(name, array.dtype, array.dtype.kind)
     if any(isinstance(item, str | bytes) for item in array.flat):
         raise ValueError(f"{name} must hold real numbers, but it holds text. {_TEXT_REMEDY}")
     try:
@@ -39,49 +47,80 @@ def _numeric(array: Any, name: str) -> Any:
         raise ValueError(f"{name} must hold real numbers: {error}.") from None
 
 
-def _from_series(series: Any, name: str) -> np.ndarray:
-    if series.dtype.kind in "fiub":
-        if isinstance(series.dtype, np.dtype):
-            return series.to_numpy()
-        narrow = series.dtype.kind == "f" and getattr(series.dtype, "itemsize", 8) <= 4
-        return series.to_numpy(np.float32 if narrow else np.float64, na_value=np.nan)
-    if series.dtype != object:
-        raise _not_numbers(name, series.dtype)
-    return _numeric(series.to_numpy(object, na_value=np.nan), name)
+def _from_column(column: nw.Series[Any], name: str) -> AnyArray:
+    """A column's numbers, with NaN for its nulls."""
+    dtype = column.dtype
+    if dtype in (nw.Decimal, nw.Int128, nw.UInt128) or (
+        dtype == nw.Boolean and column.null_count()
+    ):
+        column = column.cast(nw.Float64)
+    elif not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
+        raise _not_numbers(name, dtype, type(dtype))
+    array = column.to_numpy()
+    if array.dtype == object:
+        array = np.where(column.is_null().to_numpy(), np.nan, array)
+    return _numeric(array, name)
 
 
-def _from_frame(frame: Any, name: str) -> np.ndarray:
-    dtypes = set(frame.dtypes)
-    if len(dtypes) <= 1 and all(isinstance(t, np.dtype) and t.kind in "fiub" for t in dtypes):
-        return frame.to_numpy()
-    columns = [_from_series(column, f"Column {key!r} of {name}") for key, column in frame.items()]
-    narrow = all(column.dtype.kind == "f" and column.itemsize <= 4 for column in columns)
-    return np.stack(columns, axis=1, dtype=np.float32 if narrow else np.float64)
+def _from_table(table: nw.DataFrame[Any], name: str) -> np.ndarray:
+    dtypes = set(table.schema.values())
+    if not dtypes:
+        return np.empty(table.shape)
+    # One plain type needs no copy. pandas' nullable types would give objects, slowly.
+    if len(dtypes) == 1 and dtypes.pop() in (nw.Float64, nw.Float32, nw.Int64):
+        is_short = len(table) <= 1000
+        if (array := (table if is_short else table.head(1)).to_numpy()).dtype != object:
+            return array if is_short else table.to_numpy()
+    columns = [_from_column(c, f"Column {c.name!r} of {name}") for c in table.iter_columns()]
+    return np.stack(columns, dtype=host_dtype(*columns)).T
 
 
-def as_array(value: Any, name: str) -> Any:
+def _from_sparse(matrix: Any, name: str) -> AnyArray:
+    if math.prod(matrix.shape) > SPARSE_LIMIT:
+        raise ValueError(
+            f"{name} is a sparse matrix of shape {matrix.shape}. The fits need a dense copy, and "
+            f"make none of over {SPARSE_LIMIT:,} entries. Pass .toarray() if you have the memory."
+        )
+    dense = matrix.todense()
+    return _numeric(namespace(dense).asarray(dense), name)
+
+
+def _holds_masks(items: Any) -> bool:
+    """Whether a list has a masked array or value in it, at any depth."""
+    if not isinstance(items, list | tuple):
+        return False
+    kinds = set(map(type, items)) - {float, int}
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        return True
+    return bool(kinds & {list, tuple}) and any(map(_holds_masks, items))
+
+
+def _as_masked(items: Any) -> np.ma.MaskedArray:
+    return np.ma.stack(list(map(_as_masked, items))) if _holds_masks(items) else np.ma.array(items)
+
+
+def as_array(value: Any, name: str) -> AnyArray:
     """A JAX array as it is, and anything else as a NumPy array, uncopied where possible.
 
-    A masked array gives its data; `mask_of` gives the rest.
+    Nulls become NaN. A masked array gives its data, and `mask_of` gives the rest.
     """
     name = f"`{name}`"
     if isinstance(value, np.ndarray):
         return _numeric(np.asarray(value), name)
     if isinstance(value, jax.Array):
         return _numeric(value, name)
-    if is_pandas(value):
-        return _from_series(value, name) if value.ndim == 1 else _from_frame(value, name)
-    if hasattr(value, "todense"):
-        raise ValueError(
-            f"{name} is a sparse matrix ({type(value).__name__}), but the fits need dense data. "
-            "Convert it with .toarray() or .todense()."
+    if (frame := as_frame(value)) is not None:
+        return (
+            _from_column(frame, name) if isinstance(frame, nw.Series) else _from_table(frame, name)
         )
+    if hasattr(value, "todense"):
+        return _from_sparse(value, name)
     if isinstance(value, list | tuple) and value and isinstance(value[0], jax.Array):
         return _numeric(jnp.asarray(value), name)
     try:
-        array = np.asarray(value)
+        array: AnyArray = np.asarray(_as_masked(value) if _holds_masks(value) else value)
     except jax.errors.TracerArrayConversionError:
-        array = jnp.asarray(value)  # type: ignore[assignment]
+        array = jnp.asarray(value)
     except ValueError:
         raise ValueError(
             f"{name} has rows of unequal length. Pad them with NaN and pass nan_policy='omit'."
@@ -89,41 +128,40 @@ def as_array(value: Any, name: str) -> Any:
     return _numeric(array, name)
 
 
-def mask_of(value: Any) -> np.ndarray | None:
-    """Where a masked array is masked; `None` if nowhere."""
+def mask_of(value: Any) -> Bool[np.ndarray, "..."] | None:
+    """Where a masked array, or a list of them, is masked; `None` if nowhere."""
+    if _holds_masks(value):
+        value = _as_masked(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.ma.getmaskarray(value)
     return None
 
 
-def column_names(X: Any) -> tuple[Hashable, ...] | None:
-    if is_pandas(X) and X.ndim == 2:
-        return tuple(X.columns)
-    return (X.name,) if is_pandas(X) and X.name is not None else None
+def filled(value: Any, name: str, filler: float) -> AnyArray:
+    """`as_array`, with `filler` in place of what is masked."""
+    array, mask = as_array(value, name), mask_of(value)
+    return array if mask is None else np.where(mask, filler, array)
 
 
-def aligned(value: Any, name: str, labels: Any, owner: str) -> Any:
-    """A pandas object with its rows in the order of `labels`. Anything else passes through."""
-    if labels is None or not is_pandas(value) or len(value) != len(labels):
-        return value
-    if value.index.equals(labels):
-        return value
-    if value.index.is_unique and labels.is_unique and labels.isin(value.index).all():
-        return value.reindex(labels)
-    raise ValueError(
-        f"The index of `{name}` does not match {owner}. Give them the same labels, or pass "
-        f"`{name}.to_numpy()` to pair them by position."
-    )
+def nan_filled(value: Any, name: str) -> AnyArray:
+    return filled(value, name, np.nan)
 
 
-def in_column_order(X: Any, names: tuple[Hashable, ...] | None) -> Any:
-    """A DataFrame with the columns that a fit was made on, in that order."""
-    if names is None or not is_pandas(X) or X.ndim != 2 or tuple(X.columns) == names:
-        return X
-    missing = [name for name in names if name not in X.columns]
-    if missing or not X.columns.is_unique:
-        raise ValueError(
-            f"`X` must have each column of the fit once; it lacks {missing} and repeats "
-            f"{list(X.columns[X.columns.duplicated()])}. Pass `X.to_numpy()` to go by position."
-        )
-    return X[list(names)]
+def for_reading(array: AnyArray) -> AnyArray:
+    """The array as NumPy's if that copies nothing. JAX would compile for each new shape."""
+    return array if is_off_host(array) else np.asarray(array)
+
+
+def rearranged(function: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
+    """`function(*arrays)`, run by NumPy where it can be. It is JAX's if the first array is."""
+    first, result = arrays[0], function(*map(for_reading, arrays))
+    if isinstance(first, jax.Array) and not isinstance(result, jax.Array):
+        return jax.device_put(result, *first.devices() if first.committed else ())
+    return result
+
+
+def __getattr__(name: str) -> Any:
+    """Names that have moved to `frames` and `pairing`."""
+    from . import frames, pairing
+
+    return frames.has_index if name == "is_pandas" else getattr(pairing, name)

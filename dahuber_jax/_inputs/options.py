@@ -8,7 +8,7 @@ import numpy as np
 from .._model.losses import LOSSES, Loss
 from .._model.problem import RANGES, Settings
 from .._runtime.precision import is_traced
-from .arrays import as_array
+from .arrays import nan_filled
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -37,7 +37,7 @@ def linear_settings(loss: Loss | str, method: str, fit_intercept: bool, **rest: 
 
 def numeric_options(n: Any, **options: Any) -> dict[str, Any]:
     """The given options as arrays. `n` is the number of observations, if it is known."""
-    arrays = {name: as_array(value, name) for name, value in options.items() if value is not None}
+    arrays = {name: nan_filled(value, name) for name, value in options.items() if value is not None}
     for name, array in arrays.items():
         if is_traced(array):
             continue

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from .._inputs.arrays import as_array, mask_of
+from .._inputs.arrays import nan_filled
 from .jaxprs import is_key
 
 # A result with one of these fields is one estimator's. The first that it has is the estimate.
@@ -64,8 +64,7 @@ def by_estimator(results: Any, name: Hashable = None) -> Iterator[tuple[Hashable
 
 
 def _floats(values: Any, name: str) -> np.ndarray:
-    floats, mask = np.asarray(as_array(values, name), np.float64), mask_of(values)
-    return floats if mask is None else np.where(mask, np.nan, floats)
+    return np.asarray(nan_filled(values, name), np.float64)
 
 
 def _arrays(result: Any) -> dict[str, np.ndarray]:
