@@ -19,6 +19,7 @@ class Fit:
         z: the right side of the τ equation.
         status: a `Status` for each replication.
         n_iter: the iterations of the solver that gave the result.
+        tol: the caller's `tol`, or `None`.
         tau_is_fixed: whether the caller gave τ.
         weighting: "weights" if the call gave relative weights, else "counts".
     """
@@ -27,13 +28,23 @@ class Fit:
     z: AnyArray = field(repr=False)
     status: AnyArray
     n_iter: AnyArray
+    tol: AnyArray | None = field(default=None, repr=False, kw_only=True)
     tau_is_fixed: bool = field(metadata=STATIC, repr=False, kw_only=True)
     weighting: str = field(default="counts", metadata=STATIC, repr=False, kw_only=True)
 
     @staticmethod
-    def shared_fields(solution: Solution, problem: Problem) -> dict[str, Any]:
+    def shared_fields(
+        solution: Solution, problem: Problem, is_path: bool = False
+    ) -> dict[str, Any]:
+        tau, tol = solution.first.tau, problem.tol
+        if tol is not None:
+            xp = namespace(tau)
+            # A path has one more batch axis than its options.
+            tol = xp.asarray(tol, tau.dtype)[(..., *[None] * is_path)]
+            tol = xp.broadcast_to(tol, tau.shape)
         return {
-            "tau": solution.first.tau,
+            "tol": tol,
+            "tau": tau,
             "z": (solution.second or solution.first).z,
             "status": solution.status,
             "n_iter": solution.first.n_iter,

@@ -74,7 +74,7 @@ class RegressionFit(Fit):
             method=settings.method,
             fit_intercept=settings.fit_intercept,
             feature_names=names,
-            **cls.shared_fields(solution, problem),
+            **cls.shared_fields(solution, problem, is_path=settings.grid_size > 0),
             **rest,
         )
 
