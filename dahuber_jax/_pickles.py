@@ -7,6 +7,8 @@ import sys
 import types
 from typing import Any
 
+import numpy as np
+
 # Where release 0.1.0 defined its public names, which is what its pickles record.
 _RELEASED_MODULES = {
     "_front": ("estimators", "fits", "penalized", "reporting"),
@@ -19,6 +21,12 @@ _RELEASED_MODULES = {
 }
 
 
+def _restore_fit(fit: Any, state: dict[str, Any]) -> None:
+    """Release 0.1.0 did not record `tol`, so checks of its fits must allow for a loose one."""
+    loose = {} if "tol" in state else {"tol": np.full_like(state["tau"], 0.05)[()]}
+    vars(fit).update(loose | state)
+
+
 def install(public: dict[str, Any]) -> None:
     """Called once, with the package's namespace."""
     package = public["__name__"]
@@ -26,6 +34,8 @@ def install(public: dict[str, Any]) -> None:
     for value in exported.values():
         if getattr(value, "__module__", "").startswith(f"{package}._"):
             value.__module__ = package
+    for name in ("MeanFit", "RegressionFit"):
+        public[name].__setstate__ = _restore_fit
     for folder, files in _RELEASED_MODULES.items():
         for name in (folder, *(f"{folder}.{file}" for file in files)):
             alias = types.ModuleType(f"{package}.{name}")

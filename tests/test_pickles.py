@@ -46,6 +46,8 @@ def test_released_weights_were_counts():
 
 def test_released_results_still_work():
     assert STORED["mean"][0].loss is dh.huber
+    assert STORED["batch"][0].tol.tolist() == [0.05, 0.05]
+    assert pickle.loads(pickle.dumps(dh.huber_mean(Y))).tol is None
     own = STORED["own loss"][0]
     assert_close(dh.huber_mean(Y, loss=own.loss).mean, own.mean)
     assert_close(STORED["path"][0].at(1).predict(X), STORED["path"][1]["predictions"][1])
