@@ -1,26 +1,39 @@
-"""Noise for simulations, all of mean 0.
+"""Noise and designs for simulations, all of mean 0.
 
 Each sampler takes a JAX key and a shape, and gives JAX's default float unless told a `dtype`.
 Parameters may be traced, and draws are differentiable in them. A concrete parameter that is out
 of range raises; a traced one gives NaN.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import betaln
 
+from ._inputs.arrays import as_array
 from ._numerics import control
 from ._runtime.precision import is_traced
 
-__all__ = ["lognormal", "normal", "pareto", "skewed_t", "student_t"]
+__all__ = [
+    "ar1",
+    "equicorrelated",
+    "lognormal",
+    "multivariate_t",
+    "normal",
+    "pareto",
+    "skewed_t",
+    "student_t",
+]
 
 Shape = int | tuple[int, ...]
+
+_NORMAL_DF = 1e12  # It stands in for an infinite df.
 
 
 def _parameter(
@@ -59,7 +72,7 @@ def _sine(uniform: Array) -> Array:
 
 def _bailey(radial: Array, angular: Array, df: Array) -> Array:
     """Student's t from two uniforms: a radius of the bivariate t, times the sine of an angle."""
-    df = jnp.minimum(df, 1e12)
+    df = jnp.minimum(df, _NORMAL_DF)
     df, power = (jnp.broadcast_to(v, radial.shape) for v in (df, -2 / df))
     # A uniform may round to 1, where the root has no derivative.
     logarithm = jnp.minimum(jnp.log(radial), -1e-20)
@@ -79,6 +92,47 @@ def normal(key: Array, shape: Shape, sigma: Any = 1.0, *, dtype: Any = float) ->
     draws = control.stored(transformed, after=radial).ravel()[:size].reshape(shape)
     sigma = _parameter("sigma", sigma, lambda v: v >= 0, "0 or more", draws.dtype)
     return jnp.asarray(jnp.broadcast_to(sigma, draws.shape) * draws, jnp.result_type(dtype))
+
+
+class _Proposals(NamedTuple):
+    draws: Array
+    is_pending: Array
+    n_rounds: Array
+
+
+@jax.custom_jvp
+def _gamma(key: Array, concentration: Array) -> Array:
+    """Gamma draws for a concentration of 1 or more, by Marsaglia and Tsang's (2000) rejection.
+
+    JAX's own sampler loops over the draws. This redraws them all at once, and a round accepts 95%.
+    """
+    mode, shape, dtype = concentration - 1 / 3, concentration.shape, concentration.dtype
+
+    def propose(old: _Proposals) -> _Proposals:
+        normal_key, uniform_key = jax.random.split(jax.random.fold_in(key, old.n_rounds))
+        x = normal(normal_key, shape, dtype=dtype)
+        step = jnp.maximum(x * lax.rsqrt(9 * mode), -1)
+        # The bound x²/2 + mode·(1 − v + log v) at v = (1 + step)³, without its cancelling terms.
+        bound = 3 * mode * (jnp.log1p(step) - step * (1 - step * (1 / 2 - step / 3)))
+        is_refused = jnp.log(jax.random.uniform(uniform_key, shape, dtype)) >= bound
+        draws = jnp.where(old.is_pending, mode * (1 + step) ** 3, old.draws)
+        return _Proposals(draws, old.is_pending & is_refused, old.n_rounds + 1)
+
+    start = _Proposals(mode, jnp.ones(shape, bool), jnp.uint32(0))
+    return lax.while_loop(lambda state: state.is_pending.any(), propose, start).draws
+
+
+@_gamma.defjvp
+def _gamma_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+    draws = _gamma(*primals)
+    return draws, lax.random_gamma_grad(primals[1], draws) * tangents[1]
+
+
+def _log_gamma(key: Array, concentration: Array) -> Array:
+    """Logarithms of gamma draws: Γ(a) has the law of Γ(a + 1)·U^(1/a), which may underflow."""
+    gamma_key, uniform_key = jax.random.split(key)
+    uniform = 1 - jax.random.uniform(uniform_key, concentration.shape, concentration.dtype)
+    return jnp.log(_gamma(gamma_key, concentration + 1)) + jnp.log(uniform) / concentration
 
 
 def student_t(key: Array, shape: Shape, df: Any, *, dtype: Any = float) -> Array:
@@ -119,10 +173,9 @@ def skewed_t(
     """The skewed generalised t, less its mean.
 
     Its density is proportional to (1 + |x/s|^power / df)^(−(df + 1)/power), where s is 1 + skew
-    for positive x and 1 − skew for negative x. So skew 0 and power 2 give Student's t. Any other
-    power needs gamma draws, which are about 30 times slower on a CPU.
+    for positive x and 1 − skew for negative x. So skew 0 and power 2 give Student's t.
     """
-    size_key, side_key, *gamma_keys = jax.random.split(key, 4)
+    size_key, side_key, gamma_key, _ = jax.random.split(key, 4)
     radial, angular = _uniforms(size_key, shape, dtype)
     side = jax.random.uniform(side_key, radial.shape, radial.dtype)
     is_square = not is_traced(power) and np.all(np.asarray(power) == 2)
@@ -138,7 +191,81 @@ def skewed_t(
     if is_square:
         size = jnp.abs(_bailey(radial, angular, df))
     else:
-        top, bottom = map(jax.random.loggamma, gamma_keys, (1 / power, df / power))
-        size = jnp.exp((jnp.log(df) + (top - bottom).astype(side.dtype)) / power)
+        top, bottom = _log_gamma(gamma_key, jnp.stack([1 / power, df / power]))
+        size = jnp.exp((jnp.log(df) + top - bottom) / power)
     draws = size * jnp.where(2 * side < 1 + skew, skew + 1, skew - 1) - 2 * skew * mean
     return jnp.asarray(draws, jnp.result_type(dtype))
+
+
+def _design_shape(shape: Shape) -> tuple[int, ...]:
+    if not (shape := _as_tuple(shape)) or shape[-1] < 1:
+        raise ValueError(f"`shape` must end with the number of columns, but it is {shape}.")
+    return shape
+
+
+def _working_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(np.float64 if jnp.result_type(dtype) == jnp.float64 else np.float32)
+
+
+def ar1(key: Array, shape: Shape, rho: Any, *, dtype: Any = float) -> Array:
+    """Standard normals whose columns j and k, on the last axis, have correlation rho^|j − k|.
+
+    >>> import jax, dahuber_jax as dh
+    >>> dh.distributions.ar1(jax.random.key(0), (100, 5), 0.5).shape
+    (100, 5)
+    """
+    *rows, d = _design_shape(shape)
+    shocks = normal(key, (d, *rows), dtype=_working_dtype(dtype))
+    rho = _parameter("rho", rho, lambda v: abs(v) <= 1, "from −1 to 1", shocks.dtype)
+    rho = jnp.broadcast_to(rho, (*rows, 1))[..., 0]
+
+    def advance(column: Array, shock: Array) -> tuple[Array, Array]:
+        return rho * column + jnp.sqrt(1 - rho**2) * shock, column
+
+    columns = lax.scan(advance, shocks[-1] + 0 * rho, shocks)[1]  # The last shock is spare.
+    return jnp.asarray(jnp.moveaxis(columns, 0, -1), jnp.result_type(dtype))
+
+
+def equicorrelated(key: Array, shape: Shape, rho: Any, *, dtype: Any = float) -> Array:
+    """Standard normals whose d columns, on the last axis, all have correlation rho ≥ −1/(d − 1)."""
+    d = _design_shape(shape)[-1]
+    draws, least = normal(key, shape, dtype=_working_dtype(dtype)), -1 / max(d - 1, 1)
+    rho = _parameter(
+        "rho", rho, lambda v: (v >= least) & (v <= 1), f"from {least:.3g} to 1", draws.dtype
+    )
+    # The matrix has the eigenvalue 1 + (d − 1)·rho along a row's mean, and 1 − rho across it.
+    mean = draws.mean(axis=-1, keepdims=True)
+    rho = jnp.broadcast_to(rho, mean.shape)
+    along = jnp.sqrt(jnp.maximum(1 + (d - 1) * rho, 0))
+    return jnp.asarray(jnp.sqrt(1 - rho) * (draws - mean) + along * mean, jnp.result_type(dtype))
+
+
+def multivariate_t(
+    key: Array, shape: Shape, df: Any, scale: Any = None, *, dtype: Any = float
+) -> Array:
+    """Normal rows, on the last axis, each divided by its own √(χ²/df).
+
+    `scale` is the normals' covariance, by default the identity. The rows' is df/(df − 2) times it.
+    """
+    *rows, d = _design_shape(shape)
+    normal_key, gamma_key = jax.random.split(key)
+    draws = normal(normal_key, shape, dtype=_working_dtype(dtype))
+    if scale is not None:
+        draws = jnp.matmul(draws, _cholesky(scale, d, draws.dtype).T, precision="highest")
+    df = _parameter("df", df, lambda v: v > 0, "positive", draws.dtype)
+    half = jnp.broadcast_to(jnp.minimum(df, _NORMAL_DF) / 2, (*rows, 1))
+    stretch = jnp.exp((jnp.log(half) - _log_gamma(gamma_key, half)) / 2)
+    return jnp.asarray(draws * stretch, jnp.result_type(dtype))
+
+
+def _cholesky(scale: Any, d: int, dtype: np.dtype) -> Array:
+    scale = as_array(scale, "scale")
+    if scale.shape != (d, d):
+        raise ValueError(f"`scale` must have shape {(d, d)}, not {scale.shape}.")
+    if is_traced(scale):
+        return jnp.linalg.cholesky(jnp.asarray(scale, dtype))
+    scale = np.asarray(scale, np.float64)
+    if np.allclose(scale, scale.T, atol=1e-5 * abs(scale).max()):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return jnp.asarray(np.linalg.cholesky(scale), dtype)
+    raise ValueError("`scale` must be symmetric and positive definite.")

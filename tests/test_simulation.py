@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import scipy.integrate
 import scipy.stats
+from scipy.special import digamma
 
 import dahuber_jax as dh
 from dahuber_jax._simulation.scheduling import MOST_PROGRAMS
@@ -115,7 +116,51 @@ def test_draws_follow_their_distribution(name, parameters, cdf, wide):
     assert scipy.stats.kstest(draws, cdf).pvalue > 1e-3
 
 
+@pytest.mark.parametrize(("df", "power"), [(1.5, 8.0), (30.0, 0.7)])
+def test_skewed_t_at_small_and_large_gamma_concentrations(df, power):
+    def size(df, power):
+        draws = dh.distributions.skewed_t(jax.random.key(0), 50_000, df, 0.0, power)
+        return jnp.log(abs(draws)).mean(), draws
+
+    def exact(df, power):
+        return (np.log(df) + digamma(1 / power) - digamma(df / power)) / power
+
+    gradient, draws = jax.jit(jax.grad(size, (0, 1), has_aux=True))(df, power)
+    law = scipy.stats.betaprime(1 / power, df / power)
+    assert scipy.stats.kstest(abs(np.float64(draws)) ** power / df, law.cdf).pvalue > 1e-3
+    differences = [exact(df + 1e-6, power), exact(df, power + 1e-6)] - exact(df, power)
+    np.testing.assert_allclose(gradient, differences / 1e-6, rtol=0.05, atol=1e-3)
+
+
+LAGS = abs(np.subtract.outer(np.arange(4), np.arange(4)))
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "scale", "law"),
+    [
+        ("ar1", (-0.6,), (-0.6) ** LAGS, scipy.stats.chi2(4)),
+        ("equicorrelated", (-0.2,), np.where(LAGS, -0.2, 1), scipy.stats.chi2(4)),
+        ("multivariate_t", (3.0, 2 * 0.5**LAGS), 2 * 0.5**LAGS, scipy.stats.f(4, 3, scale=4)),
+        ("multivariate_t", (np.inf,), np.eye(4), scipy.stats.chi2(4)),
+    ],
+)
+@pytest.mark.parametrize("wide", [False, True])
+def test_designs_follow_their_distribution(name, parameters, scale, law, wide):
+    sampler = getattr(dh.distributions, name)
+    with jax.enable_x64(wide):
+        X = np.asarray(jax.jit(lambda k: sampler(k, (50_000, 4), *parameters))(jax.random.key(0)))
+    assert X.dtype == (np.float64 if wide else np.float32)
+    white = np.linalg.solve(np.linalg.cholesky(scale), X.T)
+    squares = np.sum(white**2, axis=0)
+    assert scipy.stats.kstest(squares, law.cdf).pvalue > 1e-3
+    assert_close(np.cov(white / np.sqrt(squares / 4)), np.eye(4), 0.02)
+
+
 def test_parameters_out_of_range():
+    with pytest.raises(ValueError, match="`rho`"):
+        dh.distributions.equicorrelated(jax.random.key(0), (3, 3), -0.6)
+    with pytest.raises(ValueError, match="positive definite"):
+        dh.distributions.multivariate_t(jax.random.key(0), (3, 2), 3, [[1, 2], [2, 1]])
     with pytest.raises(ValueError, match="`alpha`"):
         dh.distributions.pareto(jax.random.key(0), 3, 1.0)
     assert jnp.isnan(jax.jit(lambda a: dh.distributions.pareto(jax.random.key(0), 3, a))(1.0)).all()
