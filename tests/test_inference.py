@@ -1,30 +1,112 @@
+import json
+import pickle
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.optimize
 import scipy.stats
+import statsmodels.api as sm
 
 import dahuber_jax as dh
-from benchmarks.coverage import classical_interval
+from benchmarks.coverage import coverage, fitted_inference, wage_surveys
 
-from .helpers import assert_close, data, silence
+from .helpers import assert_close, data, shared_file, silence
 
 
-def test_least_squares_gives_the_hc3_interval():
+def least_squares(X, y, **options):
+    return dh.inference(dh.huber_regression(X, y, tau=np.inf, **options), X, y, **options)
+
+
+def textbook_interval(design, y, j):
+    """Bell and McCaffrey's degrees of freedom, and the union of Student's and Hall's intervals."""
+    pulls = np.linalg.pinv(design)
+    residual_maker = np.eye(len(y)) - design @ pulls
+    scaled = pulls[j] / np.sqrt(np.diag(residual_maker))
+    eigenvalues = np.linalg.eigvalsh(scaled[:, None] * residual_maker * scaled)
+    df = eigenvalues.sum() ** 2 / (eigenvalues**2).sum()
+    terms, q = scaled * (residual_maker @ y), scipy.stats.t(df).ppf(0.975)
+    stderr = np.linalg.norm(terms)
+    g = np.sum(terms**3) / stderr**3
+
+    def root(x):
+        return scipy.optimize.brentq(
+            lambda t: t + g * t**2 / 3 + g**2 * t**3 / 27 + g / 6 - x, -99, 99
+        )
+
+    return df, pulls[j] @ y - stderr * max(q, root(q)), pulls[j] @ y - stderr * min(-q, root(-q))
+
+
+def test_least_squares_gives_the_textbook_results(rng):
     X, y = data()
-    result = dh.inference(dh.huber_regression(X + 50, y, tau=np.inf), X + 50, y)
-    assert_close([result.lower, result.upper], classical_interval(X + 50, y), 1e-3)
-    expected = 2 * scipy.stats.t(97).sf(np.abs(result.estimate) / result.stderr)
-    assert_close(result.pvalue, expected, 1e-3)
+    design, weights = sm.add_constant(X + 50), rng.lognormal(size=100)
+    result = least_squares(X + 50, y)
+    assert_close(result.cov, sm.OLS(y, design).fit(cov_type="HC3").cov_params(), 1e-8)
+    assert_close(np.diag(result.cov), result.stderr**2, 1e-12)
+    expected = [textbook_interval(design, y, j) for j in range(3)]
+    assert_close(np.c_[result.df, result.lower, result.upper], expected)
+    weighted = sm.WLS(y, design, weights).fit(cov_type="HC3")
+    assert_close(least_squares(X + 50, y, weights=1e3 * weights).cov, weighted.cov_params(), 1e-7)
 
 
-def test_a_skewed_mean_is_covered_like_the_t_interval(rng):
+def test_the_result_is_still_a_tuple_of_five():
+    X, y = data()
+    result = pickle.loads(pickle.dumps(least_squares(X, y)))
+    estimate, _, _, upper, _ = result
+    assert estimate is result.estimate
+    assert upper is result[3]
+    assert jax.tree.map(lambda leaf: leaf[1:], result).df.shape == (2,)
+
+
+def test_a_skewed_mean_is_covered(rng):
     x = rng.lognormal(0, 1.5, (4000, 100)) - np.exp(1.125)
     result = dh.inference(dh.huber_mean(x, axis=1), x, axis=1)
-    covered = (result.lower < 0) & (result.upper > 0)
-    assert covered.mean() > np.mean(scipy.stats.ttest_1samp(x, 0, axis=1).pvalue > 0.05) - 0.02
-    assert np.mean(np.abs(result.estimate) < 1.98 * result.stderr) < 0.8
-    assert np.array_equal(covered, result.pvalue > 0.05)
+    assert coverage(result.lower, result.upper) > 91.5  # The t interval covers 85%.
+    assert np.array_equal((result.lower < 0) & (result.upper > 0), result.pvalue > 0.05)
+    assert_close(result.df, 99, 0.01)
+
+
+def test_survey_weights_are_covered(rng):
+    _, y, weights, (_, wages) = wage_surveys(rng, 1000)
+    result = dh.inference(dh.huber_mean(y, axis=1, weights=weights), y, axis=1, weights=weights)
+    assert 92.5 < coverage(result.lower, result.upper, wages.mean()) < 96.5
+
+
+def test_small_groups_and_wide_designs_keep_their_size(rng):
+    y = rng.normal(size=(20_000, 64))
+    ours = fitted_inference(np.arange(64) < 8, y).pvalue[:, 1]
+    welch = scipy.stats.ttest_ind(y[:, :8], y[:, 8:], axis=1, equal_var=False).pvalue
+    assert 0 < np.mean(ours < 0.001) <= np.mean(welch < 0.001)
+    X, y = rng.normal(size=(500, 50, 20)), rng.normal(size=(500, 50))
+    assert 0.03 < np.mean(fitted_inference(X, y).pvalue < 0.05) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "count"),
+    [("two_step", {}, 1000), ("one_step", {"method": "bootstrap", "n_boot": 99}, 150)],
+)
+def test_rows_of_leverage_1_borrow_the_typical_noise(rng, method, options, count):
+    X, y = np.c_[rng.normal(size=(100, 2)), np.eye(100, 3)], rng.standard_t(2, (count, 100))
+    result = dh.inference(dh.huber_regression(X, y, method=method), X, y, **options)
+    assert 0.02 < np.mean(result.pvalue[:, 3:] < 0.05) < 0.07
+
+
+@pytest.mark.parametrize(("degree", "dtype", "tol"), [(2, np.float32, 0.01), (4, np.float64, 1e-4)])
+def test_a_polynomial_in_years_has_the_errors_of_the_centred_one(rng, degree, dtype, tol):
+    years, y = np.arange(1990.0, 2020), rng.normal(size=30)
+    powers = np.arange(1, degree + 1)
+    raw = fitted_inference((years[:, None] ** powers).astype(dtype), y.astype(dtype))
+    centered = fitted_inference((years[:, None] - 2005) ** powers, y)
+    assert np.isfinite(raw.stderr).all()
+    assert raw.stderr[-1] == pytest.approx(centered.stderr[-1], rel=tol)
+
+
+def test_filip_has_the_errors_of_the_centred_polynomial():
+    y, x = np.array(json.loads(shared_file("nist.json").read_text())["filip"]["rows"]).T
+    raw, centered = (least_squares(v[:, None] ** np.arange(1, 11), y) for v in (x, x - x.mean()))
+    assert np.isfinite(raw.stderr).all()
+    assert raw.stderr[-1] == pytest.approx(centered.stderr[-1], rel=1e-4)
 
 
 @pytest.mark.parametrize("method", ["one_step", "two_step"])
@@ -36,24 +118,27 @@ def test_standard_errors_match_the_spread_of_the_estimates(rng, method):
     assert_close(np.mean(result.pvalue > 0.05, axis=0), 0.955, 0.012)
 
 
-@pytest.mark.parametrize("level", [0.5, 0.95])
-def test_the_bootstrap_is_near_the_sandwich_and_agrees_with_its_pvalue(level):
+def test_the_bootstrap_is_near_the_sandwich_and_agrees_with_its_pvalue():
     X, y = data(batch=(8,))
     y = y - X @ [1.8, -1]
     fit = dh.huber_regression(X, y)
-    result = dh.inference(fit, X, y, method="bootstrap", n_boot=399, level=level)
+    result = dh.inference(fit, X, y, method="bootstrap", n_boot=399)
+    assert_close(np.diagonal(result.cov, axis1=1, axis2=2), result.stderr**2)
     assert np.median(result.stderr / dh.inference(fit, X, y).stderr) == pytest.approx(1, abs=0.15)
-    assert np.array_equal((result.lower > 0) | (result.upper < 0), result.pvalue < 1 - level - 1e-9)
+    assert np.array_equal((result.lower > 0) | (result.upper < 0), result.pvalue < 0.05 - 1e-9)
+    y[:, 0] = 1e12
+    wild = dh.inference(dh.huber_regression(X, y), X, y, method="bootstrap", n_boot=399)
+    assert np.max(wild.upper - wild.lower) < 20
 
 
-def test_weights_missing_rows_offsets_and_wild_values(rng):
+def test_counts_missing_rows_offsets_and_wild_values(rng):
     X, y = data()
     rows = rng.integers(100, size=100)
     expected = dh.inference(dh.huber_regression(X[rows], y[rows]), X[rows], y[rows])
     weights = np.bincount(rows, minlength=100)
     late, holes = X + 1.7e9, np.where(weights == 0, np.nan, y)
     result = dh.inference(
-        dh.huber_regression(late, holes, counts=weights), late, holes, weights=weights
+        dh.huber_regression(late, holes, counts=weights), late, holes, counts=weights
     )
     assert_close(np.array(result)[:, 1:], np.array(expected)[:, 1:])
     wild = [np.r_[value, y[1:]] for value in (1e8, 1e15)]
@@ -66,15 +151,25 @@ def test_degenerate_fits_claim_no_false_precision():
     tied = np.r_[np.zeros(97), 1, 2, 3]
     with silence():
         result = dh.inference(dh.huber_regression(X, y), X, y)
-        assert dh.inference(dh.huber_mean(tied), tied).upper > tied.mean()
+        assert dh.inference(dh.huber_mean(tied, z=5), tied).upper > tied.mean()
     assert np.isinf(result.stderr).tolist() == [True, False, True]
     assert result.pvalue[2] == 1
 
 
-def test_under_jit_in_float32():
-    y = data()[1]
-    result = jax.jit(lambda y: dh.inference(dh.huber_mean(y), y))(y)
-    assert_close(result, dh.inference(dh.huber_mean(y), y), 1e-3)
+def test_under_jit_in_float32_at_any_scale():
+    X, y = data()
+    traced, expected = jax.jit(fitted_inference), fitted_inference(X, y)
+    for unit in (1, 1e20, 1e-25):
+        result = traced(X * unit, y * unit)
+        assert_close(np.array(result[:4]) / [unit, 1, 1], expected[:4], 1e-3)
+        assert_close(result.df, expected.df, 1e-3)
+
+
+def test_no_temporary_is_as_large_as_the_data():
+    X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((4_000_000, 5), (4_000_000,)))
+    fit = jax.tree.map(jax.numpy.asarray, dh.huber_regression(*data(d=5)))
+    program = jax.jit(dh.inference).lower(fit, X, y).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * X.size / 2
 
 
 def test_misuse_is_named():

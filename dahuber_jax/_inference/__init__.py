@@ -1,7 +1,8 @@
 """What takes a fit and its data: intervals, tests, influence and summaries."""
 
 from .influences import Influence, influence
-from .intervals import Inference, inference
+from .intervals import inference
+from .results import Inference
 from .summaries import Summary, summary
 
 __all__ = ["Inference", "Influence", "Summary", "inference", "influence", "summary"]

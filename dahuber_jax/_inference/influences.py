@@ -1,17 +1,20 @@
 """How much each observation moves a fit."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
 
-from .._estimators.mean import MeanFit
 from .._inputs.data import Axis
-from .._model.problem import Problem
-from .._runtime.precision import call_in_input_precision
-from .refitting import estimates, problem_of, refit
+from .._model.problem import PerRow
+from .._numerics.control import when
+from .._numerics.rows import LARGE, dot, total, weigh
+from .fitted import Fitted
+from .pairing import Pair, SingleFit, line_of
+from .student import Values
 
 
 class Influence(NamedTuple):
@@ -22,31 +25,51 @@ class Influence(NamedTuple):
         tau: of shape (..., n).
     """
 
-    estimate: Any
-    tau: Any
+    estimate: Values
+    tau: Values
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _influence(structure: Any, y: Array, X: Any, weights: Any, *leaves: Any) -> Influence:
-    fit = structure.unflatten(leaves)
-    shape = fit.tau.shape + y.shape[-1:]
-    weights = jnp.broadcast_to(jnp.ones((), y.dtype) if weights is None else weights, shape)
-    n = weights.sum(axis=-1)
+def _influence(_: None, fitted: Fitted, fit: SingleFit) -> Influence:
+    problem, line = fitted.live_problem, fitted.line
+    counts = weigh(jnp.ones_like(problem.y), problem.observed_counts)
 
-    def outputs(step: Array) -> Array:
-        # Mixing in a point mass keeps the total weight, and so z/n.
-        mixed = weights * (1 - step.sum(axis=-1, keepdims=True)) + n[..., None] * step
-        again = refit(fit, Problem(y, X), mixed, jnp.where(fit.z > 0, fit.z, 0.5))
-        both = jnp.concatenate([estimates(again, jnp), again.tau[..., None]], axis=-1)
-        return both.reshape(-1, both.shape[-1]).sum(axis=0)  # Replications do not interact.
+    def outputs(step: PerRow) -> Float[Array, " d+2"]:
+        """The level at the fit's centre, the slopes and τ."""
+        # Mixing in a point mass keeps the total count, and so z/n.
+        mixed = counts * (1 - total(step)) + total(counts) * step
+        again = fit.refit(problem._replace(counts=mixed, n_rows=None))
+        return jnp.append(line.change_to(line_of(again)), again.tau)
 
-    rows = jnp.moveaxis(jax.jacrev(outputs)(jnp.zeros_like(weights)), 0, -1)
-    rows = jnp.where(jnp.isnan(fit.tau)[..., None, None], jnp.nan, rows)
-    return Influence(rows[..., 0] if isinstance(fit, MeanFit) else rows[..., :-1], rows[..., -1])
+    values, pull_back = jax.vjp(outputs, jnp.zeros_like(counts))
+    # A Lasso's zeros stay zero, so only its support needs a pass over the data.
+    moves = jnp.pad((line.coef != 0) | (not fitted.model.is_shrunk), 1, constant_values=True)
+
+    def gradient(index: Int[Array, ""]) -> PerRow:
+        return when(
+            moves[index],
+            lambda: pull_back(jax.nn.one_hot(index, len(values), dtype=values.dtype))[0],
+            jnp.zeros_like(counts),
+        )
+
+    # Each pass holds temporaries as large as X, so only small problems take all passes at once.
+    indices = jnp.arange(len(values), dtype=jnp.int32)
+    is_small = len(counts) * len(values) ** 2 <= 8 * LARGE
+    rows = jax.vmap(gradient)(indices) if is_small else lax.map(gradient, indices)
+    level, slopes, tau = rows[0], rows[1:-1], rows[-1]
+    if problem.X is None:
+        return Influence(level, tau)
+    intercept = [(level - dot(line.center, slopes))[None]] * fitted.model.intercept
+    return Influence(jnp.concatenate([*intercept, slopes]).T, tau)
 
 
 def influence(
-    fit: Any, X: Any, y: Any = None, *, axis: Axis = None, weights: Any = None
+    fit: SingleFit,
+    X: Any,
+    y: Any = None,
+    *,
+    axis: Axis = None,
+    weights: Any = None,
+    counts: Any = None,
 ) -> Influence:
     """Each observation's influence on the estimate and on τ.
 
@@ -55,18 +78,14 @@ def influence(
 
     Args:
         fit: a mean, regression or Lasso fit.
-        X, y, axis, weights: the data that it was made on; for a mean, X alone.
+        X, y, axis, weights, counts: as in `inference`.
 
     >>> import dahuber_jax as dh
     >>> x = [0, 1, 2, 3, 100]
     >>> print(dh.influence(dh.huber_mean(x), x).estimate.round(1))
     [-4.5 -4.2 -2.9 -0.7 12.3]
     """
-    problem = problem_of(fit, X, y, axis, weights)
-    leaves, structure = jax.tree.flatten(fit)
-    return call_in_input_precision(
-        functools.partial(_influence, structure),
-        problem.y,
-        problem.X,
-        options=(problem.counts, *leaves),
-    )
+    pair = Pair.of(fit, X, y, axis, weights, counts)
+    result = pair.run(_influence, arrays=pair.unlabelled_fit)
+    rows = (slice(None),) * np.ndim(fit.tau) + (slice(pair.problem.size[0]),)
+    return Influence(*(leaf[rows] for leaf in result))

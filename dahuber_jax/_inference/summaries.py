@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .._estimators.lasso import LassoFit
-from .._estimators.mean import MeanFit
+from .._estimators.regression import RegressionFit
 from .._inputs.data import Axis
-from .._model.problem import Problem, Status
-from .intervals import inference
-from .refitting import estimates, problem_of
+from .._model.problem import Status
+from .intervals import inference_on
+from .pairing import Pair, SingleFit, slope_names
+from .residuals import Residuals
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,71 +51,63 @@ class Summary:
         return ", ".join(f"{name}: {value}" for name, value in self.facts.items())
 
 
-def first_step_residuals(fit: Any, problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For the observed rows of one fit: the residuals that ±τ clips, fitted values and weights."""
-    if np.ndim(fit.tau):
-        raise ValueError(
-            f"`fit` is a batch of shape {np.shape(fit.tau)}. Pick one replication, with "
-            "jax.tree.map(lambda leaf: leaf[i], fit), and pass its data."
-        )
-    y = np.asarray(problem.y, np.float64)
-    if isinstance(fit, MeanFit):
-        fitted = np.full_like(y, 0 if fit.loss is None else fit.mean)
-    else:
-        fitted = np.asarray(dataclasses.replace(fit, level=fit.first_level).predict(problem.X))
-    weights = np.ones_like(y) if problem.counts is None else np.asarray(problem.counts, np.float64)
-    observed = weights != 0
-    return (y - fitted)[observed], fitted[observed], weights[observed]
-
-
-def coefficient_names(fit: Any) -> list[str]:
-    return [str(name) for name in fit.feature_names or (f"x{j}" for j in range(fit.coef.shape[-1]))]
+def coefficient_names(fit: RegressionFit) -> list[str]:
+    return [str(name) for name in slope_names(fit)]
 
 
 def summary(
-    fit: Any, X: Any, y: Any = None, *, axis: Axis = None, weights: Any = None, **options: Any
+    fit: SingleFit,
+    X: Any,
+    y: Any = None,
+    *,
+    axis: Axis = None,
+    weights: Any = None,
+    counts: Any = None,
+    **options: Any,
 ) -> Summary:
     """A table of one fit: its estimates and intervals, τ, the share of clipped rows and its status.
 
     A Lasso's table lists the nonzero coefficients, without intervals.
 
     Args:
-        fit, X, y, axis, weights, options: as in `inference`.
+        fit, X, y, axis, weights, counts, options: as in `inference`.
 
     >>> import dahuber_jax as dh
     >>> x = [0, 1, 2, 3, 100]
     >>> print(dh.summary(dh.huber_mean(x), x).facts)
     {'n': '5', 'loss': 'huber', 'τ': '3.73', 'clipped rows': '20.0%', 'status': 'CONVERGED'}
     """
-    problem = problem_of(fit, X, y, axis, weights)
-    r, fitted, counts = first_step_residuals(fit, problem)
-    rounding = 64 * np.finfo(fit.tau.dtype).eps * np.max(np.abs(fitted)) * (fit.tau == 0)
+    pair = Pair.of(fit, X, y, axis, weights, counts)
+    residuals, settings = Residuals.of(pair), fit.settings
     facts = {
-        "n": f"{counts.sum():.10g}",
+        "n": f"{residuals.counts.sum():.10g}",
         "loss": fit.loss.name if fit.loss else "truncation",
         "τ": f"{fit.tau:.4g}",
-        "clipped rows": f"{np.average(np.abs(r) > fit.tau + rounding, weights=counts):.1%}",
+        "clipped rows": f"{np.average(residuals.is_clipped, weights=residuals.counts):.1%}",
         "status": Status(int(fit.status)).name,
     }
-    title, names = "Tuning-free mean", ["mean"]
-    if not isinstance(fit, MeanFit):
-        kind = "Lasso" if isinstance(fit, LassoFit) else "regression"
-        title = f"Tuning-free Huber {kind}, {fit.method.replace('_', '-')}"
-        names = ["intercept"] * fit.fit_intercept + coefficient_names(fit)
+    title, names = "Tuning-free mean", pair.names
+    if not pair.is_mean:
+        kind = "Lasso" if settings.penalized else "regression"
+        title = f"Tuning-free Huber {kind}, {settings.method.replace('_', '-')}"
 
-    if isinstance(fit, LassoFit) or fit.loss is None:
-        columns = {"estimate": np.asarray(estimates(fit, np))}
+    if pair.model.is_shrunk:
+        pair.check()
+        columns = {"estimate": np.asarray(fit.estimates)}
     else:
-        result = inference(fit, X, y, axis=axis, weights=weights, **options)
         level = f"{100 * options.get('level', 0.95):g}%"
         headings = ["estimate", "std. error", f"lower {level}", f"upper {level}", "p-value"]
-        columns = dict(zip(headings, map(np.atleast_1d, result), strict=True))
+        columns = dict(
+            zip(headings, map(np.atleast_1d, inference_on(pair, **options)), strict=True)
+        )
     shown = list(range(len(names)))
-    if isinstance(fit, LassoFit):
+    if settings.penalized:
         facts |= {
             "penalty": f"{fit.penalty:.4g}",
             "nonzero slopes": str(np.count_nonzero(fit.coef)),
         }
         shown = np.flatnonzero(columns["estimate"]).tolist()
-    rows = tuple((names[j], *(f"{values[j]:.4g}" for values in columns.values())) for j in shown)
+    rows = tuple(
+        (str(names[j]), *(f"{values[j]:.4g}" for values in columns.values())) for j in shown
+    )
     return Summary(title, facts, ("", *columns), rows)

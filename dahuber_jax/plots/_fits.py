@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._estimators.mean import MeanFit
-from .._inference.refitting import problem_of
-from .._inference.summaries import first_step_residuals
+from .._inference.pairing import Pair, SingleFit
+from .._inference.residuals import Residuals
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import LOSSES, Loss
 from ._style import GUIDE, add_legend, labelled_axes
@@ -30,13 +29,25 @@ def losses(
 
 
 def residuals(
-    fit: Any, X: Any, y: Any = None, *, weights: Any = None, ax: Axes | None = None
+    fit: SingleFit,
+    X: Any,
+    y: Any = None,
+    *,
+    weights: Any = None,
+    counts: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The residuals of one fit against ±τ. If some are far out, the axis turns logarithmic."""
-    r, fitted, _ = first_step_residuals(fit, problem_of(fit, X, y, None, weights))
-    is_mean, tau = isinstance(fit, MeanFit), float(fit.tau)
-    ax = labelled_axes(ax, "observation" if is_mean else "fitted value", "residual")
-    across, clipped = np.arange(len(r)) if is_mean else fitted, np.abs(r) > tau
+    """The residuals of one fit against ±τ. If some are far out, the axis turns logarithmic.
+
+    Where relative weights scale the residuals that τ clips, these are the weighted ones.
+    """
+    pair = Pair.of(fit, X, y, None, weights, counts)
+    shown = Residuals.of(pair)
+    pair.check()
+    r, clipped, tau = shown.values, shown.is_clipped, float(fit.tau)
+    across = np.arange(len(r)) if pair.is_mean else shown.fitted
+    up = "weighted residual" if shown.is_weighted else "residual"
+    ax = labelled_axes(ax, "observation" if pair.is_mean else "fitted value", up)
     if 0 < 10 * tau < np.abs(r).max():
         ax.set_yscale("symlog", linthresh=tau, linscale=1.5)
         decades = 10.0 ** np.arange(np.ceil(np.log10(tau)), np.log10(np.abs(r).max()))

@@ -1,0 +1,99 @@
+"""Whether data is that which a fit was made on, by the fit's own equations."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._model.problem import Flag, PerRow, Scalar, Status
+from .._numerics.rows import dot, total, weigh
+from .fitted import Fitted, Rows, Scores
+
+# The check allows ten times the solvers' default `tol`, by the precision of the fit.
+_TOLERANCE = {False: 1e-6, True: 1e-3}
+_ULPS = 16  # Solvers stop within a few units in the last place of what a residual is made of.
+_TIE = 128  # At zero scale they leave ties this many times √n roundings apart.
+_ALL_BLUR = 1e6  # A blur of this many times the largest score excuses anything, and stays in range.
+
+
+class _Sums(NamedTuple):
+    """Over the rows, for one step. A blur is how much rounding may have changed a term."""
+
+    balance: Float[Array, " p"]  # Σ ψx, which should be 0.
+    column_squares: Float[Array, " p"]
+    score_squares: Scalar
+    score_blur_squares: Scalar
+    censored: Scalar  # C(τ), which should be z.
+    censored_blur: Scalar
+
+
+def belongs(fitted: Fitted) -> Flag:
+    """Whether the equations hold, to the fit's tolerance and the data's rounding.
+
+    They are each step's score equations, but for penalised slopes, and C(τ) = z where τ solves
+    that. At zero scale, at most z residuals are nonzero. A fit that did not converge passes.
+    """
+    model, line = fitted.model, fitted.line
+    eps = max(model.eps, float(jnp.finfo(line.z.dtype).eps))
+    tol = _TOLERANCE[eps > 1e-10] + (0 if line.tol is None else 2 * line.tol)
+
+    def of_block(rows: Rows) -> tuple[Scalar, Scalar, list[_Sums]]:
+        rounding = _rounding(fitted, rows, eps)
+        steps = [_sums(fitted, rows, *step, rounding) for step in enumerate(fitted.scores(rows))]
+        return total(rows.counts), total(rounding, rows.counts), steps
+
+    n, all_rounding, steps = fitted.reduce(of_block)
+    # A column far from 0 may have been rounded again since the fit, as `jax.jit` does.
+    drift = _ULPS * eps * jnp.abs(line.center) / fitted.column_scales
+    drift = jnp.pad(drift, (int(model.intercept), 0))
+
+    holds = jnp.isfinite(all_rounding)
+    for step, (sums, tau) in enumerate(zip(steps, line.taus, strict=True)):
+        score_norm = jnp.sqrt(sums.score_squares)
+        allowed = (tol * score_norm + jnp.sqrt(sums.score_blur_squares)) * jnp.sqrt(
+            sums.column_squares
+        ) + drift * jnp.sqrt(n) * score_norm
+        free = int(model.intercept) if step or model.penalized else fitted.width
+        if not model.truncated:
+            holds &= (tau == 0) | jnp.all((jnp.abs(sums.balance) <= allowed)[:free])
+        if fitted.solves_for_z(step):
+            is_solved = jnp.abs(sums.censored - line.z) <= tol * line.z + sums.censored_blur
+            # An exact fit may end at a tiny τ, which its residuals cannot confirm.
+            is_exact = sums.score_squares <= sums.score_blur_squares
+            is_exact &= eps**0.5 * tau <= all_rounding / n
+            holds &= is_solved | is_exact | (tau == 0) | (tau == jnp.inf)
+
+    if fitted.solves_for_z(len(steps) - 1):
+
+        def untied(rows: Rows) -> Scalar:
+            tie = _TIE * jnp.sqrt(n) * (_rounding(fitted, rows, eps) + all_rounding / n)
+            return total(jnp.where(jnp.abs(rows.residuals[-1]) > tie, rows.counts, 0))
+
+        holds &= (line.taus[-1] > 0) | (fitted.reduce(untied) <= (1 + tol) * line.z)
+    return holds | (line.status >= int(Status.MAX_ITER))
+
+
+def _rounding(fitted: Fitted, rows: Rows, eps: float) -> PerRow:
+    """How much of each residual may be rounding."""
+    line, slopes = fitted.line, jnp.abs(fitted.line.coef)
+    offsets = jnp.abs(line.levels[0]) + jnp.sum(slopes * jnp.abs(line.center))
+    terms = jnp.sum(slopes[:, None] * jnp.abs(rows.columns), axis=0)
+    return _ULPS * eps * (jnp.abs(rows.residuals[-1]) + terms + offsets)
+
+
+def _sums(fitted: Fitted, rows: Rows, step: int, scores: Scores, rounding: PerRow) -> _Sums:
+    tau, design, counts = fitted.line.taus[step], fitted.design(rows), rows.counts
+    inner = rows.weights if fitted.solves_for_z(step) else None
+    u = jnp.abs(weigh(rows.residuals[step], inner)) / tau
+    # Far beyond τ a score is flat, so there rounding changes it little.
+    blur = weigh(rounding, rows.weights) / jnp.maximum(u / 2, 1)
+    inside, relative_blur = jnp.minimum(u, 1), jnp.minimum(blur / tau, 1)
+    largest_mass = counts if rows.weights is None else counts * jnp.maximum(rows.weights, 1)
+    return _Sums(
+        dot(design, counts * scores.kept),
+        dot(design * design, largest_mass),
+        total(scores.kept**2, counts),
+        total(jnp.minimum(blur / fitted.unit, _ALL_BLUR) ** 2, counts),
+        total(inside**2, counts),
+        total(relative_blur * (2 * inside + relative_blur), counts),
+    )

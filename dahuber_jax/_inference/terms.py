@@ -1,0 +1,183 @@
+"""Each row's term in the error of an estimate, from which every interval and test is built.
+
+To first order the coefficients' error is H⁻¹ Σ ψ(rᵢ)xᵢ, where H = Σ ψ′(rᵢ)xᵢxᵢᵀ. Where
+TTᵀ = H⁻¹, row i adds (Tᵀl)·(Tᵀxᵢ) ψ(rᵢ) to the error of the contrast l. Tᵀl is the contrast's
+loading, and Tᵀxᵢ the whitened row. With two steps, the second adds a term of the same form.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._model.problem import PerRow, Scalar
+from .._numerics.control import when
+from .._numerics.rows import cross_product, dot, total, weigh
+from .._numerics.whitening import cholesky_basis, rank_revealing_basis
+from .fitted import Fitted, Rows
+
+T = TypeVar("T")
+Square = Float[Array, "p p"]
+PerContrast = Float[Array, " k"]
+
+
+class StepTerms(NamedTuple):
+    """One step's part in a block of rows."""
+
+    whitened: Float[Array, "p n"]
+    score: PerRow
+    curvature: PerRow
+    slack: PerRow  # 1 − leverage: the share of its own noise that a row's residual shows.
+
+
+class RowTerms(NamedTuple):
+    """A block of rows.
+
+    Attributes:
+        clipped: the part of each residual of the last step that lies beyond ±τ.
+        unclipped_pull: the share of its pull that a row would keep if it were not clipped, since
+            it would then add to H. Intervals restore what is clipped, so they use this.
+        is_exact: marks rows of leverage 1. They show no noise of their own, so their scores are
+            the typical noise, and their slack is 1.
+    """
+
+    steps: tuple[StepTerms, ...]
+    clipped: PerRow
+    unclipped_pull: PerRow
+    is_exact: Bool[Array, " n"]
+    counts: PerRow
+    weights: PerRow | None
+
+
+class Loadings(NamedTuple):
+    """Contrasts as `size` times a loading for each step, the largest entry of which is 1."""
+
+    steps: tuple[Float[Array, "k p"], ...]
+    size: PerContrast
+    is_unknown: Bool[Array, " k"]  # Whether the data leaves the contrast undetermined.
+
+    def pulls(self, terms: RowTerms) -> list[Float[Array, "k n"]]:
+        """For each step, how far a unit of each row's score moves each contrast."""
+        return [dot(own, step.whitened) for own, step in zip(self.steps, terms.steps, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What turns rows and contrasts into terms.
+
+    Attributes:
+        bases: T, for each step.
+        undetermined: the projection onto the directions in which H is 0.
+        mean_row: with two steps, the row at which the second one measures the level.
+        noise: the standard deviation of a typical residual.
+        residual_df: n less the rank.
+    """
+
+    fitted: Fitted
+    bases: tuple[Square, ...]
+    undetermined: Square
+    mean_row: Float[Array, " p"]
+    noise: Scalar
+    n: Scalar
+    residual_df: Scalar
+
+    @staticmethod
+    def of(fitted: Fitted) -> "Terms":
+        def sums(rows: Rows) -> tuple[Scalar, Scalar, Scalar, Array]:
+            scores, counts = fitted.scores(rows), rows.counts
+            return (
+                total(counts),
+                total(scores[0].restored ** 2, counts),
+                total(counts, None if rows.weights is None else rows.weights**2),
+                dot(fitted.design(rows), counts * scores[-1].curvature),
+            )
+
+        n, squares, weight_squares, last_sums = fitted.reduce(sums)
+        basis, undetermined = _whitening(fitted)
+        residual_df = n - jnp.round(fitted.width - jnp.trace(undetermined))
+        noise = jnp.sqrt(squares / weight_squares * n / residual_df)
+        bases = (basis, last_sums[None, :1] ** -0.5)[: len(fitted.line.taus)]
+        return Terms(fitted, bases, undetermined, last_sums / last_sums[0], noise, n, residual_df)
+
+    def of_rows(self, rows: Rows) -> RowTerms:
+        design, scores = self.fitted.design(rows), self.fitted.scores(rows)
+        whitened = [dot(basis.T, design[: len(basis)]) for basis in self.bases]
+        lengths = [jnp.sum(columns * columns, axis=0) for columns in whitened]
+        slacks = [1 - own.curvature * length for own, length in zip(scores, lengths, strict=True)]
+        # Leverage is good to about √eps in the worst design that is factorised in one pass.
+        is_exact = (slacks[0] < jnp.finfo(design.dtype).eps ** 0.4) & (rows.counts > 0)
+        is_plain = ~is_exact & (rows.counts > 0)
+        borrowed = weigh(jnp.where(is_exact, self.noise, 0), rows.weights)
+        steps = tuple(
+            StepTerms(
+                columns,
+                jnp.where(is_plain, own.kept, borrowed),
+                jnp.where(is_plain, own.curvature, 0),
+                jnp.where(is_plain, slack, 1),
+            )
+            for own, columns, slack in zip(scores, whitened, slacks, strict=True)
+        )
+        last = scores[-1]
+        clipped = last.restored - jnp.where(self.fitted.line.taus[-1] == 0, 0, last.kept)
+        lost_curvature = (1 if rows.weights is None else rows.weights) - last.curvature
+        unclipped_pull = 1 / (1 + jnp.maximum(lost_curvature, 0) * lengths[-1])
+        return RowTerms(steps, clipped, unclipped_pull, is_exact, rows.counts, rows.weights)
+
+    def reduce(self, function: Callable[[RowTerms], T]) -> T:
+        """The sum of `function` over blocks of rows."""
+        return self.fitted.reduce(lambda rows: function(self.of_rows(rows)))
+
+    def loadings(self, contrasts: Float[Array, "k p"]) -> Loadings:
+        """For contrasts that act on the level at the fit's centre, and on the slopes."""
+        scales = jnp.pad(
+            self.fitted.column_scales, (int(self.fitted.model.intercept), 0), constant_values=1
+        )
+        parts = [contrasts / scales[None, :]]
+        if len(self.bases) == 2:
+            # The slopes move the level by their error at the mean row. The rest is the second step.
+            level = parts[0][:, :1]
+            parts = [parts[0] - level * self.mean_row[None, :], level]
+        steps = [dot(part, basis) for part, basis in zip(parts, self.bases, strict=True)]
+        size = jnp.abs(jnp.hstack(steps)).max(axis=1)
+
+        lost = jnp.abs(dot(parts[0], self.undetermined))
+        rounding = _LOST * dot(jnp.abs(parts[0]), jnp.abs(self.undetermined))
+        return Loadings(
+            tuple(step / jnp.where(size > 0, size, 1)[:, None] for step in steps),
+            size * self.fitted.unit,
+            jnp.any(lost > rounding, axis=1) | ~(self.residual_df > 0),
+        )
+
+
+_LOST = 1e-3  # A sum of terms that cancel to this share of their size counts as 0.
+
+
+def _whitening(fitted: Fitted) -> tuple[Square, Square]:
+    """A basis T for the first step, and the projection onto what it leaves undetermined."""
+
+    def hessian_in(basis: Square | None) -> Square:
+        def of_block(rows: Rows) -> Square:
+            design = fitted.design(rows)
+            design = design if basis is None else dot(basis.T, design)
+            return cross_product(design.T, rows.counts * fitted.scores(rows)[0].curvature)
+
+        return fitted.reduce(of_block)
+
+    hessian = hessian_in(None)
+    if fitted.width == 1:
+        return jnp.where(hessian > 0, hessian**-0.5, 0), (~(hessian > 0)).astype(hessian.dtype)
+
+    def revealed() -> tuple[Square, Square]:
+        identity, diagonal = jnp.eye(fitted.width, dtype=hessian.dtype), jnp.diag(hessian)
+        scales = jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1))[:, None]
+        basis, _ = rank_revealing_basis(hessian_in, identity / scales, jnp.ones_like(diagonal))
+        directions = basis * scales  # These columns are orthogonal, or 0.
+        lengths = jnp.sum(directions * directions, axis=0, keepdims=True)
+        rest = identity - dot(directions / jnp.where(lengths > 0, lengths, 1), directions.T)
+        rest = jnp.where(jnp.abs(rest) > jnp.finfo(rest.dtype).eps ** 0.5, rest, 0)
+        return basis, rest * scales.T / scales
+
+    basis, is_sound = cholesky_basis(hessian, jnp.ones(fitted.width, bool))
+    return when(~is_sound, revealed, (basis, jnp.zeros_like(hessian)))
