@@ -1,4 +1,4 @@
-"""What a gradient costs beside the value, and what the adaptive loss adds to a training step.
+"""What a gradient costs beside the value.
 
 python -m benchmarks.gradients
 """
@@ -7,7 +7,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import optax
 
 import dahuber_jax as dh
 
@@ -41,26 +40,6 @@ def jitted_time(function, *arguments):
     return warm_time(functools.partial(jax.jit(function), *arguments), 0.7)
 
 
-def training_step_time(loss, width):
-    X, y = (jnp.asarray(a[0]) for a in regressions(1, 256, 32))
-    keys, optimizer = jax.random.split(jax.random.key(0)), optax.adam(1e-3)
-    params = [
-        0.1 * jax.random.normal(k, shape)
-        for k, shape in zip(keys, [(32, width), (width,)], strict=True)
-    ]
-
-    def step(state, _):
-        params, moments = state
-        gradient = jax.grad(lambda p: loss(jax.nn.relu(X @ p[0]) @ p[1], y))(params)
-        updates, moments = optimizer.update(gradient, moments)
-        return (optax.apply_updates(params, updates), moments), None
-
-    def train(state):
-        return jax.lax.scan(step, state, length=200)[0]
-
-    return jitted_time(train, (params, optimizer.init(params))) / 200
-
-
 def main():
     describe_machine()
     table = Table("float64, under jit", "value", "with ∂/∂y", "with ∂/∂X, ∂/∂y", first=30)
@@ -76,19 +55,6 @@ def main():
                 jitted_time(jax.value_and_grad(objective, of), *data) / value for of in (1, (0, 1))
             ]
             table.row(name, duration(value), *(f"{ratio:.2f} times" for ratio in ratios))
-
-    table = Table(
-        "Adam step, batch of 256, 32 inputs", "squared error", "adaptive", "added", first=34
-    )
-    for width in (64, 256):
-        plain = training_step_time(lambda p, t: optax.l2_loss(p, t).mean(), width)
-        adaptive = training_step_time(dh.adaptive_huber_loss, width)
-        table.row(
-            f"{width} hidden units",
-            duration(plain),
-            duration(adaptive),
-            f"{adaptive / plain - 1:.0%}",
-        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,14 @@
 """Losses and gradient transformations for training with optax."""
 
-from .loss import adaptive_huber_loss, robust_aggregate
+from .aggregate import AggregateState, robust_aggregate
+from .loss import adaptive_huber_loss, whole_sample_loss
+from .state import TauState, init_tau
 
-__all__ = ["adaptive_huber_loss", "robust_aggregate"]
+__all__ = [
+    "AggregateState",
+    "TauState",
+    "adaptive_huber_loss",
+    "init_tau",
+    "robust_aggregate",
+    "whole_sample_loss",
+]

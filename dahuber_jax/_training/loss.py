@@ -1,132 +1,219 @@
-"""A loss and a gradient transformation for training with optax."""
+"""Mean Huber losses for training, with a τ that comes from the residuals."""
 
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from .._estimators.mean import huber_mean
-from .._estimators.reporting import quietly
-from .._inputs.arrays import as_array
-from .._inputs.data import Axis, observation_count, sample_problem
+from .._estimators.dispatch import for_each_replication
+from .._inputs.arrays import as_array, for_reading, mask_of, rearranged
+from .._inputs.data import Axis, _broadcast, sample_problem
 from .._inputs.options import as_loss, numeric_options
+from .._inputs.pairing import like
+from .._inputs.weights import observation_count, without_dropped_rows
 from .._model.losses import Loss, huber
-from .._model.tau import find_tau
-from .._numerics.rows import count, smallest_positive, total
-from .._runtime.precision import call_in_input_precision, namespace
+from .._model.problem import Problem
+from .._numerics.control import choose
+from .._runtime.precision import AnyArray, is_traced, jax_dtype
+from .state import Batch, TauState, init_tau, scales, updated
+from .threshold import AxisName, Each
 
-if TYPE_CHECKING:
-    import optax
+_UPGRADE = (
+    "`adaptive_huber_loss` carries τ from batch to batch. Make `state = init_tau(n_examples)` "
+    "once, and call `loss, state = adaptive_huber_loss(predictions, targets, state)`, with "
+    "`has_aux=True` under `jax.grad`. If the batch is the whole sample, call `whole_sample_loss`."
+)
 
 
-def _mean_loss(loss: Loss, predictions: Array, targets: Array, weights: Any, z: Any) -> Array:
-    r = predictions - targets
-    if weights is not None:
-        r = jnp.where(weights != 0, r, 0)
-    frozen, counts, z = lax.stop_gradient((r, weights, z))
-    size = jnp.abs(frozen)
-    size = jnp.where(
-        size <= 4 * jnp.finfo(r.dtype).eps * jnp.abs(lax.stop_gradient(targets)), 0, size
+class _Options(NamedTuple):
+    loss: Loss
+    axis_name: AxisName
+
+
+def _step(
+    options: _Options, problem: Problem, extras: tuple[TauState, Each]
+) -> tuple[Each, TauState]:
+    """The mean loss and the next state, for a problem that `_paired` has laid out."""
+    (state, n_examples), targets = extras, problem.y
+    counts = jnp.ones_like(targets) * (1 if problem.counts is None else problem.counts)
+    is_observed = counts != 0
+    residuals, targets, weights = jax.tree.map(
+        lambda values: jnp.where(is_observed, values, 0),
+        (problem.X[..., 0] - targets, targets, problem.cluster),
     )
-    tau = find_tau(size, jnp.log(count(r, counts)) if z is None else z, counts)[0]
-    # With at most z rows left to fit, τ = 0 would stop training. This is τ's limit from above.
-    tau = jnp.where(tau > 0, tau, smallest_positive(size))
-    return total(loss(r, tau), weights) / count(r, weights)
+    for values in (problem.counts, weights):
+        if values is not None:  # A traced one that is out of range makes the loss NaN.
+            residuals = jnp.where((values >= 0) & (values < jnp.inf), residuals, jnp.nan)
+    batch = Batch(residuals, targets, counts, weights, n_examples, options.axis_name)
+    frozen = Batch(*lax.stop_gradient(batch[:-1]), options.axis_name)
+    new = updated(lax.stop_gradient(state), frozen, lax.stop_gradient(problem.z))
+
+    tau, size = new.tau[..., None], batch.sum(jnp.ones_like(counts))
+    if frozen.weights is None:
+        value = batch.sum(options.loss(residuals, tau)) / size
+    else:
+        # The score of a · ℓ(r) at τ/a is that of a · r at τ: the weighted residual is clipped.
+        each = options.loss(residuals, tau / jnp.where(is_observed, scales(new, frozen.weights), 1))
+        change = batch.sum(weights - frozen.weights) / new.n_seen  # 0, but for its gradient.
+        value = batch.sum(weights * each) / (size * (new.mean_weight + change))
+    failed = jnp.isnan(new.tau)
+    return value * jnp.where(failed, new.tau, 1), choose(failed, state, new)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _mean_losses(loss: Loss, predictions: Array, targets: Array, weights: Any, z: Any) -> Array:
-    absent = {index for index, value in ((2, weights), (3, z)) if value is None}
-    cores = [core for index, core in enumerate(["(n)", "(n)", "(n)", "()"]) if index not in absent]
-    one = functools.partial(_mean_loss, loss)
-    with jax.numpy_rank_promotion("allow"):
-        each = jnp.vectorize(one, excluded=absent, signature=",".join(cores) + "->()")
-        return each(predictions, targets, weights, z)
+_compiled_step = jax.jit(_step, static_argnums=0)
+
+
+def _common_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    smaller, larger = sorted((first, second), key=lambda shape: (math.prod(shape), len(shape)))
+    pairs = itertools.zip_longest(smaller[::-1], larger[::-1], fillvalue=1)
+    if any(small not in (1, large) for small, large in pairs):
+        raise ValueError(
+            f"`predictions` of shape {first} and `targets` of shape {second} do not pair up one "
+            "to one. Give them the same shape, for example with `.squeeze(-1)`."
+        )
+    return np.broadcast_shapes(smaller, larger)
+
+
+def _paired(
+    predictions: Any, targets: Any, axis: Axis, weights: Any, counts: Any, nan_policy: str
+) -> tuple[Problem, AnyArray]:
+    """The observations on the last axis, and the number of examples.
+
+    y holds the targets, and X the predictions as one column. The relative weights are in
+    `cluster`, since a problem's `weights` are rescaled by themselves and not by the data set's.
+    """
+    targets = like(targets, "targets", predictions)
+    weights, counts = like(weights, "weights", predictions), like(counts, "counts", predictions)
+    fitted, observed = as_array(predictions, "predictions"), as_array(targets, "targets")
+    shape = _common_shape(fitted.shape, observed.shape)
+
+    def laid_out(array: AnyArray) -> AnyArray:
+        return sample_problem(_broadcast(array, shape), axis, name="predictions").y
+
+    masks = [laid_out(mask) for mask in map(mask_of, (predictions, targets)) if mask is not None]
+    whole = targets if observed.shape == shape else np.broadcast_to(False, shape)
+    problem = sample_problem(whole, axis, weights, counts, name="targets")
+    problem = problem if observed.shape == shape else problem._replace(y=laid_out(observed))
+    problem = without_dropped_rows(problem, masks, nan_policy)
+    problem = problem._replace(X=rearranged(lambda values: values[..., None], laid_out(fitted)))
+    if weights is not None:
+        is_observed = rearranged(lambda values: values != 0, problem.weights)
+        problem = problem._replace(counts=is_observed, weights=None, cluster=problem.weights)
+
+    axes = range(len(shape)) if axis is None else np.atleast_1d(axis)
+    return problem, _count_examples(problem, shape[axes[0]] if len(axes) else 1)
+
+
+def _count_examples(problem: Problem, n_rows: int) -> AnyArray:
+    """B: the rows of the first averaged axis, each as often as any of its targets counts."""
+    if problem.counts is None:
+        return np.float64(n_rows)
+    by_row = for_reading(problem.counts).reshape(*problem.counts.shape[:-1], n_rows, -1)
+    return by_row.max(axis=-1).sum(axis=-1)
+
+
+def _mean_loss(
+    options: _Options, problem: Problem, state: TauState, n_examples: AnyArray
+) -> tuple[AnyArray, TauState]:
+    rows = [v.shape[:-1] for v in (problem.y, problem.counts) if v is not None]
+    shape = np.broadcast_shapes(*rows, np.shape(problem.z), np.shape(state.tau))
+    extras = jax.tree.map(functools.partial(_broadcast, shape=shape), (state, n_examples))
+    if options.axis_name is None and not is_traced(*jax.tree.leaves((problem, extras))):
+        return for_each_replication(_step, options, problem, extras)
+
+    dtype = jax_dtype(problem.X, problem.y)
+
+    def widened(rows: AnyArray) -> jax.Array:
+        return jnp.broadcast_to(jnp.asarray(rows, dtype), (*shape, rows.shape[-1]))
+
+    y, counts, cluster = jax.tree.map(widened, (problem.y, problem.counts, problem.cluster))
+    z, extras = jax.tree.map(
+        lambda v: jnp.broadcast_to(jnp.asarray(v, dtype), shape), (problem.z, extras)
+    )
+    problem = Problem(y, widened(problem.X[..., 0])[..., None], counts, cluster=cluster, z=z)
+    value, new = _compiled_step(options, problem, extras)
+    # A loop's state must keep its type.
+    return value, jax.tree.map(lambda now, before: now.astype(jax_dtype(before)), new, state)
 
 
 def adaptive_huber_loss(
     predictions: Any,
     targets: Any = None,
+    state: TauState | None = None,
     *,
+    axis_name: AxisName = None,
     axis: Axis = None,
     weights: Any = None,
+    counts: Any = None,
     z: Any = None,
     loss: Loss | str = huber,
-) -> Any:
-    """The mean of ℓ_τ(predictions − targets), with τ found on the batch and held constant.
+    nan_policy: str = "propagate",
+) -> tuple[AnyArray, TauState]:
+    """The batch's mean of ℓ_τ(predictions − targets) at the data set's τ, and the next state.
 
-    It replaces `optax.l2_loss(predictions, targets).mean()`. A constant prediction is stationary
-    at `huber_mean(targets)`. If no more than z residuals are nonzero, τ is the smallest of them.
+    It replaces `optax.l2_loss(predictions, targets).mean()`. τ is a constant under `jax.grad`. A
+    batch with NaN or infinity has a loss and gradients of NaN, and leaves the state as it was.
 
     Args:
-        predictions, targets: arrays of one shape, or one that broadcasts to the other's.
-        axis: the batch axes to average over, as in `jnp.mean`. Every remaining position, such as
-            one output of a network, gets its own τ and its own loss.
-        weights, z, loss: as in `huber_mean`.
+        predictions, targets: arrays of one shape, or one that broadcasts to the other's. The
+            examples lie along the first axis that is averaged over.
+        state: from `init_tau`, and then from the last step.
+        axis_name: the axis of `shard_map`, `pmap` or `vmap` over which the batch is split. Every
+            device then gets the whole batch's loss and state. Sharded arrays need none.
+        axis: the axes to average over, as in `jnp.mean`. Every remaining position, such as one
+            output of a network, gets its own τ and its own loss.
+        weights: relative weights, on one scale for all batches.
+        z: about how many targets of the data set may be clipped.
+        nan_policy: as in `huber_mean`, for the targets. Masked values are always omitted.
+        counts, loss: as in `huber_mean`.
+
+    >>> import jax, jax.numpy as jnp, dahuber_jax as dh
+    >>> state, targets = dh.init_tau(1000), jnp.array([0.0, 1, 2, 3, 100])
+    >>> gradient, state = jax.grad(dh.adaptive_huber_loss, has_aux=True)(2.0, targets, state)
+    >>> print(f"{gradient:.2f} {state.tau:.2f}")
+    -0.23 3.14
+    """
+    if not isinstance(state, TauState):
+        raise TypeError(_UPGRADE)
+    if targets is None:
+        targets = np.float32(0)
+    problem, n_examples = _paired(predictions, targets, axis, weights, counts, nan_policy)
+    problem = problem._replace(**numeric_options(None, z=z))
+    return _mean_loss(_Options(as_loss(loss), axis_name), problem, state, n_examples)
+
+
+def whole_sample_loss(
+    predictions: Any,
+    targets: Any = None,
+    *,
+    axis_name: AxisName = None,
+    axis: Axis = None,
+    weights: Any = None,
+    counts: Any = None,
+    z: Any = None,
+    loss: Loss | str = huber,
+    nan_policy: str = "propagate",
+) -> AnyArray:
+    """The mean of ℓ_τ(predictions − targets), with τ found on these values and held constant.
+
+    A constant prediction is stationary at `huber_mean(targets)`. If no more than z residuals are
+    nonzero, τ is the smallest of them. On minibatches it would clip too much, so train on those
+    with `adaptive_huber_loss`, whose arguments these are.
 
     >>> import jax, jax.numpy as jnp, dahuber_jax as dh
     >>> targets = jnp.array([0.0, 1, 2, 3, 100])
-    >>> print(abs(jax.grad(dh.adaptive_huber_loss)(2.432423, targets)) < 1e-5)
+    >>> print(abs(jax.grad(dh.whole_sample_loss)(2.432423, targets)) < 1e-5)
     True
     """
-    predictions = as_array(predictions, "predictions")
-    targets = np.zeros((), predictions.dtype) if targets is None else as_array(targets, "targets")
-    shape = max(predictions.shape, targets.shape, key=lambda shape: (np.prod(shape), len(shape)))
-    smaller = targets.shape if shape == predictions.shape else predictions.shape
-    pairs = itertools.zip_longest(smaller[::-1], shape[::-1], fillvalue=1)
-    if any(small not in (1, large) for small, large in pairs):
-        raise ValueError(
-            f"`predictions` of shape {predictions.shape} and `targets` of shape {targets.shape} do "
-            "not pair up one to one. Give them the same shape, for example with `.squeeze(-1)`."
-        )
-    first, second = (
-        sample_problem(namespace(v).broadcast_to(v, shape), axis, None, weights, name="predictions")
-        for v in (predictions, targets)
-    )
-    z = numeric_options(observation_count(first), z=z).get("z")
-    mean_losses = functools.partial(_mean_losses, as_loss(loss))
-    return call_in_input_precision(mean_losses, first.y, second.y, options=(first.counts, z))
-
-
-def robust_aggregate(*, z: Any = None, loss: Loss | str = huber) -> "optax.GradientTransformation":
-    """Turn per-example gradients into their coordinate-wise tuning-free mean.
-
-    Every leaf of the updates must have the examples on its first axis, as from
-    `jax.vmap(jax.grad(...))`. Put this first in an `optax.chain`. A coordinate that is nonzero in
-    no more than z examples, such as a rare word's embedding, gets 0.
-
-    >>> import jax.numpy as jnp, optax, dahuber_jax as dh
-    >>> optimizer = optax.chain(dh.robust_aggregate(), optax.sgd(1.0))
-    >>> gradients = jnp.array([0.0, 1, 2, 3, 100])
-    >>> print(f"{optimizer.update(gradients, optimizer.init(0.0))[0]:.3f}")
-    -2.432
-    """
-    import optax  # It takes as long to import as JAX itself.
-
-    loss = as_loss(loss)
-
-    def aggregate(updates: Any, params: Any = None) -> Any:
-        leaves, structure = jax.tree.flatten(updates)
-        shapes = [jnp.shape(leaf) for leaf in leaves]
-        wanted = shapes if params is None else [jnp.shape(p) for p in jax.tree.leaves(params)]
-        stacked = params is None or [shape[1:] for shape in shapes] == wanted
-        if () in shapes or len({shape[0] for shape in shapes}) != 1 or not stacked:
-            raise ValueError(
-                "`robust_aggregate` needs per-example gradients, with the examples on the first "
-                f"axis of every leaf, but the shapes are {shapes}. Use jax.vmap(jax.grad(...))."
-            )
-        # One call for all leaves compiles once.
-        with jax.numpy_dtype_promotion("standard"), quietly():
-            columns = jnp.concatenate([jnp.reshape(leaf, (len(leaf), -1)) for leaf in leaves], 1)
-            means = huber_mean(columns, axis=0, z=z, loss=loss).mean
-        parts = jnp.split(means, np.cumsum([leaf[0].size for leaf in leaves])[:-1])
-        pairs = zip(parts, leaves, strict=True)
-        return jax.tree.unflatten(
-            structure, [part.reshape(v.shape[1:]).astype(v.dtype) for part, v in pairs]
-        )
-
-    return optax.stateless(aggregate)
+    if targets is None:
+        predictions, targets = np.float32(0), predictions  # The loss is even.
+    problem, n_examples = _paired(predictions, targets, axis, weights, counts, nan_policy)
+    n = observation_count(problem) if axis_name is None else None
+    problem = problem._replace(**numeric_options(n, z=z))
+    # Any batch holds all of a data set of one example.
+    return _mean_loss(_Options(as_loss(loss), axis_name), problem, init_tau(1), n_examples)[0]
