@@ -1,27 +1,33 @@
-"""Covariance matrices whose entries are tuning-free means."""
+"""Covariance matrices for heavy tails: the public function and its result."""
 
 import dataclasses
-import functools
-from typing import Any
+import math
+from collections.abc import Hashable
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
+from .._inputs.arrays import as_array
 from .._inputs.data import rows_problem
+from .._inputs.frames import column_names
 from .._inputs.narrowing import narrowed
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
-from .._model.problem import Status
-from .._numerics.factorizations import eigh
-from .._numerics.rows import dot, triangle_positions
+from .._model.problem import Problem, Status
 from .._runtime.host import is_off_host
-from .._runtime.pieces import in_pieces, over_batch, piece_length
-from .._runtime.precision import call_in_input_precision, host_dtype, jax_dtype, namespace
-from .mean import huber_mean
-from .reporting import quietly, warn_of
+from .._runtime.precision import AnyArray, host_dtype, is_traced, jax_dtype, namespace
+from .fits import STATIC
+from .gram import Outcome, clipped_columns, gram, ledoit_wolf, with_diagonal
+from .pairwise import blended, pairwise_moments
+from .reporting import reported
 
+if TYPE_CHECKING:
+    import pandas
+
+RESULT_LIMIT = 400_000_000  # Entries: one matrix of 20,000 columns, or 3.2 GB in float64.
 PAIRWISE_LIMIT = 25_000_000  # Differences: n(n − 1)/2 for each column.
 
 
@@ -33,174 +39,147 @@ class CovarianceFit:
     Attributes:
         mean: each column's tuning-free mean.
         cov: of shape (..., d, d).
-        n_fallback: how many centres and distinct entries had τ = 0, and so took the sample moment.
-        status, n_iter: the worst over the entries.
+        n_fallback: how many of the means that went into it had τ = 0, and so are sample means.
+        status, n_iter: the worst over those means.
+        shrinkage: the share by which the correlations were moved toward 0.
+        feature_names: the columns' names, if X had any.
     """
 
-    mean: Any
-    cov: Any
-    n_fallback: Any
-    status: Any
-    n_iter: Any
+    mean: AnyArray
+    cov: AnyArray
+    n_fallback: AnyArray
+    status: AnyArray
+    n_iter: AnyArray
+    shrinkage: AnyArray = 0.0
+    feature_names: tuple[Hashable, ...] | None = field(default=None, metadata=STATIC)
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> AnyArray:
         return self.status < int(Status.MAX_ITER)
 
+    def to_frame(self) -> "pandas.DataFrame":
+        """The matrix with labelled rows and columns. Those of a batch are stacked."""
+        from .._inference.results import labelled_frame  # That package imports this one.
 
-@jax.custom_jvp
-def _absolute(matrix: Array) -> Array:
-    """The symmetric matrix with the same eigenvectors, and the absolute eigenvalues."""
-    values, vectors = eigh(matrix)
-    return dot(vectors * jnp.abs(values)[None, :], vectors.T)
-
-
-@_absolute.defjvp
-def _absolute_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # Differentiating |M|² = M² holds at repeated eigenvalues, where eigenvectors have no slope.
-    (matrix,), (tangent,) = primals, tangents
-    absolute, (values, vectors) = _absolute(matrix), eigh(matrix)
-    sums = jnp.abs(values)[:, None] + jnp.abs(values)[None, :]
-    inverse = jnp.where(sums > len(matrix) * jnp.finfo(matrix.dtype).eps, 1 / sums, 0)
-
-    def solve(_: Any, side: Array) -> Array:
-        return dot(dot(vectors, inverse * dot(dot(vectors.T, side), vectors)), vectors.T)
-
-    side = dot(matrix, tangent) + dot(tangent, matrix)
-    return absolute, lax.custom_linear_solve(
-        lambda v: dot(absolute, v) + dot(v, absolute), side, solve, symmetric=True
-    )
+        cov = np.asarray(self.cov)
+        names = self.feature_names or tuple(range(cov.shape[-1]))
+        rows = labelled_frame({"first": cov[..., 0]}, names)
+        columns = rows.index.get_level_values(-1)[: len(names)].rename(None)
+        return type(rows)(cov.reshape(-1, len(names)), rows.index, columns, copy=True)
 
 
-@jax.jit
-@functools.partial(jnp.vectorize, signature="(d,d)->(d,d)")
-def _semidefinite(cov: Array) -> Array:
-    """Drop the negative eigenvalues of the correlation matrix, and keep the variances."""
-    is_diagonal, variances = jnp.eye(len(cov), dtype=bool), jnp.diagonal(cov)
-    deviation = jnp.sqrt(jnp.where(variances > 0, variances, 1))
-    correlation = jnp.where(is_diagonal, 1, cov / deviation[:, None] / deviation[None, :])
-    clipped = (correlation + _absolute(correlation)) / 2
-    scale = jnp.where(variances > 0, deviation, 0) / jnp.sqrt(jnp.diagonal(clipped))
-    return jnp.where(
-        is_diagonal, cov, (clipped + clipped.T) / 2 * (scale[:, None] * scale[None, :])
-    )
+class _Options(NamedTuple):
+    method: str
+    psd: bool
+    loss: Loss
+    shrinks_itself: bool
 
 
-def _means(samples: Any, weights: Any, z: Any, loss: Loss) -> tuple[Any, Any, Any]:
-    """Tuning-free means over the last axis, or sample means where τ is 0; status; iterations."""
-    xp = namespace(samples)
-    n = samples.shape[-1] if weights is None else weights.sum(axis=-1)
-    usable = True if z is None else z < n
-    fit = huber_mean(
-        samples, axis=-1, counts=weights, loss=loss, z=z if z is None else xp.where(usable, z, 0.5)
-    )
-    status = xp.where(
-        usable | (fit.status == Status.NONFINITE), fit.status, np.int32(Status.ZERO_SCALE)
-    )
-    tied = status == Status.ZERO_SCALE
-    if xp is np and not tied.any():
-        return fit.mean, status, fit.n_iter
-    about = xp.where(tied[..., None], samples - fit.mean[..., None], 0)
-    plain = (about if weights is None else about * weights).sum(axis=-1) / xp.maximum(n, 1)
-    return fit.mean + plain.astype(samples.dtype), status, fit.n_iter
-
-
-def _pairs(columns: Any, weights: Any) -> tuple[Any, Any, Any]:
-    """Each column's differences over √2, their weights, and z."""
-    xp, (d, n) = namespace(columns), columns.shape[-2:]
-    first, second = np.triu_indices(n, 1)
-    if weights is not None:
-        # A row that counts several times pairs with itself: one zero difference stands for all.
-        first, second = np.append(first, 0), np.append(second, 0)
-        repeats = xp.maximum(weights * (weights - 1) / 2, 0).sum(axis=-1, keepdims=True)
-        n = weights.sum(axis=-1)
-        weights = xp.concatenate(
-            [(weights[..., first] * weights[..., second])[..., :-1], repeats], -1
-        )
-    z = (n - 1) / 2 * (2 * float(np.log(d)) + xp.log(xp.maximum(n, 2.0)))
-    differences = (columns.take(first, axis=-1) - columns.take(second, axis=-1)) * 0.5**0.5
-    return differences, weights, xp.maximum(z, 0.5)
-
-
-def _products(factors: Any, rows: Any, others: Any) -> Any:
-    """The products of these pairs of factors, which run along the upper triangle."""
-    if namespace(factors) is jnp:
-        return factors[..., rows, :] * factors[..., others, :]
-    # Row by row, NumPy needs no gathered copies.
-    products = np.empty((*factors.shape[:-2], len(rows), factors.shape[-1]), factors.dtype)
-    for row, start, count in zip(
-        *np.unique(rows, return_index=True, return_counts=True), strict=True
-    ):
-        partners = factors[..., others[start] : others[start] + count, :]
-        np.multiply(
-            factors[..., row, None, :], partners, out=products[..., start : start + count, :]
-        )
-    return products
-
-
-def _covariances(X: Any, weights: Any, method: str, psd: bool, loss: Loss) -> CovarianceFit:
-    xp, d = namespace(X), X.shape[-1]
-    columns = X.swapaxes(-1, -2)
-    if weights is not None:
-        weights = weights[..., None, :]
-        columns = xp.where(weights != 0, columns, 0)
-    mean, mean_status, _ = _means(columns, weights, None, loss)
-    if method == "pairwise":
-        factors, weights, z = _pairs(columns, weights)
+def _covariance(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
+    """For NumPy or JAX arrays of one type, with any batch axes."""
+    xp = namespace(problem.X)
+    columns = clipped_columns(problem, options.loss)
+    variances, outcome = columns.variances, columns.outcome
+    if options.shrinks_itself:
+        share = ledoit_wolf(columns)
+    if options.method == "centered":
+        # Scaling the columns first leaves the product as the only work of size d².
+        scale = xp.sqrt(xp.where(variances > 0, variances, 1))
+        cov = gram(columns, scale)
     else:
-        factors, z = (columns - mean[..., None]).copy(), None
-    factors = xp.where(xp.isfinite(mean)[..., None], factors, 0)
-    rows, others = (xp.asarray(index) for index in np.triu_indices(d))
+        cov, of_pairs = pairwise_moments(columns, options.loss)
+        variances = xp.diagonal(cov, axis1=-2, axis2=-1).copy()
+        outcome = Outcome.of_both(columns.outcome_of_means, of_pairs)
+        if options.psd:
+            cov = blended(cov, gram(columns))
 
-    def entries(chosen: Any) -> Any:
-        products = _products(factors, rows[chosen], others[chosen])
-        return [xp.moveaxis(leaf, -1, 0) for leaf in _means(products, weights, z, loss)]
-
-    length = piece_length(factors.itemsize * factors.size // d)
-    values, status, n_iter = in_pieces(entries, len(rows), length, xp)
-    cov = xp.moveaxis(values, 0, -1)[..., triangle_positions(*np.triu_indices(d))]
-    if psd:
-        cov = call_in_input_precision(_semidefinite, cov)
-
-    status = xp.concatenate([xp.moveaxis(mean_status, -1, 0), status])
-    tied = status == Status.ZERO_SCALE
-    worst = xp.where(tied, 0, status).max(axis=0)
-    failed = (worst == Status.NONFINITE)[..., None]
-    mean, cov = xp.where(failed, xp.nan, mean), xp.where(failed[..., None], xp.nan, cov)
-    return CovarianceFit(mean, cov, tied.sum(axis=0, dtype=np.int32), worst, n_iter.max(axis=0))
-
-
-def _in_pieces(X: Any, weights: Any, method: str, psd: bool, loss: Loss) -> CovarianceFit:
-    n, d = X.shape[-2:]
-    length = piece_length(
-        X.itemsize * (n * n // 2 + 1 if method == "pairwise" else n) * d * (d + 1) // 2
+    is_valid = (outcome.status != Status.NONFINITE) & (share >= 0) & (share <= 1)
+    is_valid &= xp.isfinite(variances).all(axis=-1)
+    one = xp.where(is_valid, xp.ones_like(share), xp.nan)
+    if xp is jnp or np.any(one - share != 1):
+        cov = cov * (one - share)[..., None, None]
+    return CovarianceFit(
+        mean=columns.means * one[..., None],
+        cov=with_diagonal(cov, variances * one[..., None]),
+        n_fallback=xp.broadcast_to(outcome.n_fallback, one.shape).copy(),
+        status=xp.where(is_valid, outcome.status, np.int32(Status.NONFINITE)),
+        n_iter=xp.broadcast_to(outcome.n_iter, one.shape).copy(),
+        shrinkage=share * one,
     )
-    one = functools.partial(_covariances, method=method, psd=psd, loss=loss)
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return over_batch(one, [(X, 2), (weights, 1)], length, namespace(X))
 
 
-_in_jax = jax.jit(_in_pieces, static_argnums=(2, 3, 4))
+@jax.jit(static_argnums=0)
+def _compiled(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
+    with jax.numpy_rank_promotion("allow"):
+        return _covariance(options, problem, share)
+
+
+def _in_jax(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
+    dtype = jax_dtype(problem.X)
+    X, origin = narrowed(problem.X, -2, dtype)
+    arrays = jax.tree.map(lambda v: jnp.asarray(v, dtype), (problem._replace(X=X), share))
+    fit = _compiled(options, *arrays)
+    if origin is None:
+        return fit
+    return dataclasses.replace(fit, mean=fit.mean + jnp.broadcast_to(origin, fit.mean.shape))
+
+
+def _on_host(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
+    arrays = jax.tree.map(lambda v: np.asarray(v, host_dtype(problem.X)), (problem, share))
+    with np.errstate(all="ignore"):
+        fit = _covariance(options, *arrays)
+    if namespace(problem.X, problem.counts, problem.weights) is jnp:
+        return jax.device_put(fit)
+    return jax.tree.map(lambda leaf: leaf[()], fit)
+
+
+def _read_share(shrinkage: Any) -> AnyArray:
+    share = as_array(shrinkage, "shrinkage")
+    if not is_traced(share) and not np.all((np.asarray(share) >= 0) & (np.asarray(share) <= 1)):
+        raise ValueError(f"`shrinkage` must be a share from 0 to 1, or 'auto', not {shrinkage}.")
+    return share
+
+
+def _check_size(problem: Problem, share: AnyArray, method: str) -> None:
+    n, d = problem.size
+    rows = [v.shape[:-1] for v in (problem.counts, problem.weights) if v is not None]
+    count = math.prod(np.broadcast_shapes(problem.X.shape[:-2], share.shape, *rows))
+    if count * d * d > max(RESULT_LIMIT, problem.X.size):
+        raise ValueError(
+            f"`X` has {n:,} rows and {d:,} columns, so the result would have {count * d * d:,} "
+            f"entries, and the limit is {RESULT_LIMIT:,}. Rows are observations: is X transposed?"
+        )
+    if method == "pairwise" and not 0 < n * (n - 1) // 2 * d <= PAIRWISE_LIMIT:
+        raise ValueError(
+            f"`method='pairwise'` takes from 1 to {PAIRWISE_LIMIT:,} differences, but {n} rows and "
+            f"{d} columns give {n * (n - 1) // 2 * d:,}. Use method='centered'."
+        )
 
 
 def huber_cov(
     X: Any,
     *,
     method: str = "centered",
+    shrinkage: Any = 0,
     psd: bool = True,
     loss: Loss | str = huber,
     weights: Any = None,
+    counts: Any = None,
     nan_policy: str = "propagate",
 ) -> CovarianceFit:
-    """A covariance matrix for heavy tails: each entry is a tuning-free mean of products.
+    """A positive semidefinite covariance matrix for heavy tails.
 
     Args:
-        X: the data, of shape (..., n, d).
-        method: "centered" multiplies deviations from the tuning-free means. "pairwise" multiplies
-            differences of rows; it runs low on normal data, and n(n − 1)d/2 may not exceed
-            25 million.
-        psd: whether to make the result positive semidefinite. The variances stay as they are.
-        loss, weights, nan_policy: as in `huber_mean`, for each row.
+        X: the data, of shape (..., n, d). The result may not exceed 400 million entries, unless
+            X does.
+        method: "centered" has tuning-free means and variances, and the correlations of the
+            clipped deviations. "pairwise" takes each entry as a tuning-free mean over differences
+            of rows; it runs low on normal data, and n(n − 1)d/2 may not exceed 25 million.
+        shrinkage: the share by which to move the correlations toward 0, or "auto" for Ledoit and
+            Wolf's. Use it if the matrix will be inverted and n is not far above d.
+        psd: for "pairwise", whether to blend the correlations with those of "centered", just far
+            enough to keep the matrix invertible. The variances stay as they are.
+        loss, weights, counts, nan_policy: as in `huber_mean`, for each row.
 
     >>> import numpy as np, dahuber_jax as dh
     >>> X = np.random.default_rng(0).normal(size=(2000, 2)) @ [[1, 1], [0, 1]]
@@ -209,29 +188,13 @@ def huber_cov(
      [1. 2.]]
     """
     check_choice("method", method, ("centered", "pairwise"))
-    problem, options = (
-        rows_problem(X, None, weights, nan_policy),
-        (method, bool(psd), as_loss(loss)),
-    )
-    X, weights = problem.X, problem.counts
-    n, d = X.shape[-2:]
-    if method == "pairwise" and not 0 < n * (n - 1) // 2 * d <= PAIRWISE_LIMIT:
-        raise ValueError(
-            f"`method='pairwise'` takes from 1 to {PAIRWISE_LIMIT:,} differences, but {n} rows and "
-            f"{d} columns give {n * (n - 1) // 2 * d:,}. Use method='centered'."
-        )
-
-    if is_off_host(X) or is_off_host(weights):
-        dtype = jax_dtype(X)
-        X, origin = narrowed(X, -2, dtype)
-        fit = _in_jax(X, None if weights is None else jnp.asarray(weights, dtype), *options)
-        if origin is not None:
-            fit = dataclasses.replace(fit, mean=fit.mean + jnp.broadcast_to(origin, fit.mean.shape))
-    else:
-        with quietly(), np.errstate(all="ignore"):
-            dtype = host_dtype(X)
-            rows, counts = jax.tree.map(lambda v: np.asarray(v, dtype), (X, weights))
-            fit = _in_pieces(rows, counts, *options)
-        fit = jax.tree.map(jnp.asarray if namespace(X, weights) is jnp else lambda v: v[()], fit)
-    warn_of(fit.status)
-    return fit
+    shrinks_itself = isinstance(shrinkage, str)
+    if shrinks_itself:
+        check_choice("shrinkage", shrinkage, ("auto",))
+    options = _Options(method, bool(psd), as_loss(loss), shrinks_itself)
+    problem = rows_problem(X, weights, counts, nan_policy)
+    share = _read_share(0 if shrinks_itself else shrinkage)
+    _check_size(problem, share, method)
+    route = _in_jax if any(map(is_off_host, (*problem, share))) else _on_host
+    fit = route(options, problem, share)
+    return reported(dataclasses.replace(fit, feature_names=column_names(X)))
