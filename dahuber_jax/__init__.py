@@ -1,6 +1,6 @@
 """Tuning-free Huber estimation in JAX: means, regressions and Lasso fits for heavy tails."""
 
-from . import _comparisons, _inference, _pickles, _simulation, _training, distributions
+from . import _comparisons, _inference, _pickles, _simulation, _training, baselines, distributions
 from ._comparisons import *  # noqa: F403
 from ._estimators.covariance import CovarianceFit, huber_cov
 from ._estimators.cross_validation import LassoCV, huber_lasso_cv
@@ -31,6 +31,7 @@ __all__ = [
     "MeanFit",
     "RegressionFit",
     "Status",
+    "baselines",
     "distributions",
     "huber",
     "huber_cov",

@@ -1,5 +1,4 @@
 import os
-import pathlib
 
 import hypothesis
 import jax
@@ -29,12 +28,3 @@ def rng():
 def x64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_programs():
-    """Thousands of live programs would exhaust the process's memory maps."""
-    yield
-    maps = pathlib.Path("/proc/self/maps")
-    if maps.exists() and maps.read_text().count("\n") > 25_000:
-        jax.clear_caches()

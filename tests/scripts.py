@@ -1,8 +1,10 @@
 """Checks that need a process of their own: `python -m tests.scripts NAME [ARGUMENTS]`."""
 
+import atexit
 import os
 import re
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -38,6 +40,54 @@ def devices():
         )
     assert "all-reduce" in program.as_text()
     assert not re.search(r"f32\[(400,3|3,400)\]", program.as_text())
+
+
+def meshes():
+    """Sharded batches and rows, on either kind of mesh axes, eagerly and under transformations."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    X, y = (np.float32(a) for a in data(batch=(8,), n=40))
+    y[3, 0] = 1e12
+    expected = dh.huber_regression(X, y)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((4,), ("part",), axis_types=(kind,))
+        split = NamedSharding(mesh, PartitionSpec("part"))
+        batch, rows = jax.device_put(((X, y), (X[3], y[3])), split)
+        fit = dh.huber_regression(*batch)
+        assert_same_fit(jax.device_get(fit), expected, 1e-3)
+        assert fit.coef.sharding.is_equivalent_to(split, 2)
+        program = jax.jit(jax.vmap(lambda y: dh.huber_mean(y).mean)).lower(batch[1]).compile()
+        assert_close(program(batch[1]), dh.huber_mean(y, axis=1).mean, 1e-3)
+        assert not re.search("all-gather|all-reduce|all-to-all|permute", program.as_text())
+        assert_close(dh.huber_mean(rows[1]).mean, dh.huber_mean(y[3]).mean, 1e-3)
+        by_keyword = jax.jit(lambda y: dh.huber_mean(y, axis=1).mean, in_shardings=split).lower(y)
+        assert "all-gather" not in by_keyword.compile().as_text()
+        with jax.set_mesh(mesh):
+            slope = jax.jit(jax.grad(lambda y: dh.huber_mean(y, axis=1).mean.sum()))(batch[1])
+        assert_close(np.sum(np.asarray(slope), axis=1), 1, 1e-3)
+
+    one = NamedSharding(jax.make_mesh((1,), ("part",)), PartitionSpec("part"))
+    assert_close(dh.huber_mean(jax.device_put(y[0], one)).mean, dh.huber_mean(y[0]).mean)
+
+
+def late_calls():
+    """A fork, a thread that outlives the main one, and an exit handler."""
+    x = data(batch=(6000,))[1]
+    expected = dh.huber_mean(x, axis=1).mean
+
+    def check(place):
+        assert np.array_equal(dh.huber_mean(x, axis=1).mean, expected)
+        print(place, flush=True)
+
+    if os.fork() == 0:
+        check("fork")
+        try:
+            dh.huber_mean(x[0, :7], z=2.0)
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+    atexit.register(check, "exit")
+    threading.Thread(target=lambda: (threading.main_thread().join(), check("thread"))).start()
 
 
 def host(address, rank, fate):

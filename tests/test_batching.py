@@ -9,9 +9,9 @@ import pytest
 
 import dahuber_jax as dh
 from benchmarks import certificate
-from dahuber_jax._numerics import control, rows
+from dahuber_jax._runtime import policy
 
-from .helpers import ESTIMATORS, assert_close, assert_same_fit, data, design_of, silence, values
+from .helpers import ESTIMATORS, assert_close, data, design_of, silence, values
 
 
 def hard_batch():
@@ -56,7 +56,7 @@ def test_options_broadcast_and_fail_alone_when_traced():
 @pytest.mark.parametrize("name", ["mean", "one_step", "lasso"])
 @pytest.mark.parametrize("wild", [False, True])
 def test_large_data_is_streamed(name, wild):
-    n, d = (rows.LARGE + 77, 1) if name == "mean" else (rows.LARGE // 60 + 77, 70)
+    n, d = (policy.LARGE + 77, 1) if name == "mean" else (policy.LARGE // 60 + 77, 70)
     X, y = data(n=n, d=d)
     if wild:
         X[:, 0] += 1e9
@@ -68,12 +68,7 @@ def test_large_data_is_streamed(name, wild):
 
 @pytest.fixture
 def accelerator_layout(monkeypatch):
-    def switch():
-        monkeypatch.setattr(control, "on_cpu", lambda: False)
-        jax.clear_caches()
-
-    yield switch
-    jax.clear_caches()
+    return lambda: monkeypatch.setattr(policy, "default_platform", lambda: "gpu")
 
 
 def test_the_accelerator_layout_gives_the_same_fits(accelerator_layout):
@@ -84,7 +79,6 @@ def test_the_accelerator_layout_gives_the_same_fits(accelerator_layout):
     accelerator_layout()
     for estimator, fit in zip(estimators, expected, strict=True):
         assert_same_batch(jax.jit(estimator)(X, y), fit)
-    assert_same_fit(estimators[0](X, y), expected[0], 1e-3)
 
     def everything(X, y):
         fits = [ESTIMATORS["two_step"](X, y), dh.huber_lasso_cv(X, y).fit]

@@ -1,5 +1,7 @@
 """Small fits compile to single CPU kernels, whatever surrounds them, and read NumPy in place."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,25 +9,43 @@ import pytest
 
 import dahuber_jax as dh
 from benchmarks import certificate
-from dahuber_jax._numerics import control
-from dahuber_jax._runtime import staging
+from dahuber_jax._model.problem import Settings
+from dahuber_jax._runtime import chunks, staging
+from dahuber_jax._runtime.policy import Policy
+from dahuber_jax._runtime.tasks import Job
+from dahuber_jax._solvers import catalog
 
 from .helpers import ESTIMATORS, assert_close, assert_same_fit, data, design_of, values
 
-needs_kernels = pytest.mark.skipif(not control.on_one_tested_cpu(), reason="there are no kernels")
+
+def kernel_loops(function, *arguments):
+    """How many loops the compiled program runs inside kernels, and how many in all."""
+    text = jax.jit(function).lower(*arguments).compile().as_text()
+    bodies = dict(
+        re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE)
+    )
+    marked = [
+        line for line in text.splitlines() if "xla_cpu_small_call" in line and " call(" in line
+    ]
+    inside, waiting = set(), [re.search(r"to_apply=%([\w.-]+)", line)[1] for line in marked]
+    while waiting:
+        inside.add(name := waiting.pop())
+        waiting += set(re.findall(r"%([\w.-]+)", bodies[name])) & bodies.keys() - inside
+    return sum(bodies[name].count(" while(") for name in inside), text.count(" while(")
 
 
-def kernel_count(function, *arguments):
-    lines = jax.jit(function).lower(*arguments).as_text().splitlines()
-    return sum("xla_cpu_small_call" in line for line in lines)
-
-
-@needs_kernels
-@pytest.mark.parametrize(("name", "count"), [("mean", 2), ("two_step", 3)])
-def test_no_barred_operation_creeps_into_a_solver(name, count):
+@pytest.mark.parametrize(
+    ("task", "method"),
+    [(catalog.MEAN, "one_step"), (catalog.REGRESSION, "two_step")],
+    ids=["mean", "two_step"],
+)
+def test_every_loop_of_a_quick_solver_is_in_a_kernel(task, method):
+    """If this fails on a new series of JAX, see how to admit it in docs/architecture.md."""
     X, y = data(n=5000, d=20)
-    found = kernel_count(lambda X, y, w: ESTIMATORS[name](X, y, weights=w), X, y, y * y)
-    assert found >= count
+    fields = {"y": y, "weights": y * y} | ({} if task is catalog.MEAN else {"X": X})
+    job = Job(task, Settings(method=method), Policy.on_one_device("cpu"))
+    inside, loops = kernel_loops(lambda fields: chunks.sweep(job, fields), fields)
+    assert inside == loops > 0
 
 
 def test_constant_and_unused_inputs():
@@ -55,10 +75,8 @@ def test_fits_are_the_same_without_kernels(monkeypatch):
     X, y = data(batch=(20,))
     y[3, 0] = 1e15
     expected = ESTIMATORS["two_step"](X, y)
-    monkeypatch.setattr(control, "on_one_tested_cpu", lambda: False)
-    jax.clear_caches()
+    monkeypatch.setattr(Policy, "on_one_device", lambda platform: Policy(platform, False))
     assert_same_fit(ESTIMATORS["two_step"](X, y), expected)
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("offset", [0, 1, 7])

@@ -17,7 +17,7 @@ from .._inputs.narrowing import narrowed
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Status
-from .._runtime.host import is_off_host
+from .._runtime.policy import is_off_host
 from .._runtime.precision import AnyArray, host_dtype, is_traced, jax_dtype, namespace
 from .fits import STATIC
 from .gram import Outcome, clipped_columns, gram, ledoit_wolf, with_diagonal

@@ -1,7 +1,7 @@
-"""The route from checked input to a fit: where it is solved, in what precision, and as what."""
+"""The route from checked input to a result: where it is found, in what precision, and as what."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -9,78 +9,113 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs.narrowing import narrowed
-from .._model.problem import AXES, Problem, Settings, Solution
-from .._runtime.host import is_off_host, solve_on_host
-from .._runtime.pieces import over_batch, piece_length
-from .._runtime.precision import call_in_input_precision, host_dtype, jax_dtype
-from .._runtime.traced import solve_traced
-from .._solvers.catalog import TRUNCATION, Solver
+from .._model.problem import AXES, REAL_FIELDS, Problem, Settings, Solution
+from .._runtime.groups import by_group
+from .._runtime.host import run_on_host
+from .._runtime.policy import Policy, is_off_host
+from .._runtime.precision import AnyArray, host_dtype, jax_dtype
+from .._runtime.programs import program
+from .._runtime.tasks import Fields, Task
+from .._runtime.traced import run_traced
+from .._solvers.catalog import TRUNCATION
+from .fits import Fit
 
 T = TypeVar("T")
 
-_all_at_once = jax.jit(lambda tree: tree)  # Five times faster than `device_put` on many leaves.
+_all_at_once = program(lambda _, tree: tree)  # Five times faster than `device_put` on many leaves.
 
 
-def _solve_in_jax(solver: Solver, settings: Settings, problem: Problem, dtype: Any) -> Solution:
-    X_origin = y_origin = None
-    if settings.fit_intercept and solver is not TRUNCATION:
-        y, y_origin = narrowed(problem.y, -1, dtype)
-        X, X_origin = (None, None) if problem.X is None else narrowed(problem.X, -2, dtype)
-        problem = problem._replace(y=y, X=X)
-    problem = jax.tree.map(lambda value: jnp.asarray(value, dtype), problem)
-    solution = solve_traced(solver, settings, problem)
-    return _moved_back(solution, X_origin, y_origin, is_path=settings.grid_size > 0)
+class _Route:
+    """Concrete data in the host's memory is solved from there; all else inside a JAX program.
+
+    Attributes:
+        dtype: that of the computation.
+        like: a JAX array among the data, whose device and precision the result must have.
+    """
+
+    def __init__(self, problem: Problem, fields: Fields) -> None:
+        data = [value for value in (problem.y, problem.X) if value is not None]
+        rows = (*data, problem.counts, problem.weights)
+        self.like = next((value for value in rows if isinstance(value, jax.Array)), None)
+        self.is_traced, self.groups = any(map(is_off_host, fields.values())), problem.groups
+        self.dtype = self.result_dtype = host_dtype(*data)
+        if self.is_traced:
+            self.dtype = self.result_dtype = jax_dtype(*data)
+        elif self.like is not None:
+            self.result_dtype = jax_dtype(*data)
+            self.dtype = np.promote_types(self.dtype, self.result_dtype)
+
+    def run(self, task: Task, settings: Hashable, fields: Fields) -> Any:
+        def run(fields: Fields) -> Any:
+            if not self.is_traced:
+                return run_on_host(task, settings, fields, self.dtype).unpack()
+            cast = {k: jnp.asarray(v, task.dtype_of(k, v, self.dtype)) for k, v in fields.items()}
+            return run_traced(task, settings, cast)
+
+        if self.groups is None:
+            return run(fields)
+        if not self.is_traced:
+            fields = {name: np.asarray(value) for name, value in fields.items()}
+        return by_group(run, task, fields, self.groups)
+
+    def delivered(self, result: T) -> T:
+        """A result from `run`, as the kind of array that the caller gave."""
+        if self.is_traced:
+            return result
+        if self.like is None:
+            return jax.tree.map(lambda leaf: leaf[()] if leaf.ndim == 0 else leaf.copy(), result)
+        result = jax.tree.map(
+            lambda leaf: np.asarray(leaf, self.result_dtype if leaf.dtype.kind == "f" else None),
+            result,
+        )
+        if self.like.committed:
+            return jax.device_put(result, *self.like.devices())
+        # Batches are left out, since each size would compile.
+        is_single = any(leaf.ndim == 0 for leaf in jax.tree.leaves(result))
+        return _all_at_once(None, result) if is_single else jax.device_put(result)
 
 
-def _moved_back(solution: Solution, X_origin: Any, y_origin: Any, is_path: bool) -> Solution:
+def solve(task: Task, settings: Settings, problem: Problem, build: Callable[[Solution], T]) -> T:
+    """Solve `problem`, and let `build` make the result from its solution."""
+    fields = problem.fields()
+    route = _Route(problem, fields)
+    if not route.is_traced:
+        solution = route.run(task, settings, fields)
+        return route.delivered(build(_centered_for(solution, route.result_dtype)))
+    origins = {}
+    if settings.fit_intercept and task is not TRUNCATION:
+        for name in fields.keys() & {"X", "y"}:
+            fields[name], origins[name] = narrowed(fields[name], -len(AXES[name]), route.dtype)
+    # Each penalty of a path, and each group, has its own fit to the one data set.
+    has_own_axis = settings.grid_size > 0 or problem.groups is not None
+    solution = route.run(task, settings, fields)
+    return build(_moved_back(solution, origins.get("X"), origins.get("y"), has_own_axis))
+
+
+def _moved_back(
+    solution: Solution, X_origin: AnyArray | None, y_origin: AnyArray | None, has_own_axis: bool
+) -> Solution:
+    """The fit to the data, from the fit to the data less these origins."""
     if X_origin is None and y_origin is None:
         return solution
     theta, center = solution.first.theta, solution.center
     shift: Any = 0
     if y_origin is not None:
-        shift = jnp.broadcast_to(y_origin[..., None] if is_path else y_origin, theta.shape[:-1])
+        shift = jnp.broadcast_to(
+            y_origin[..., None] if has_own_axis else y_origin, theta.shape[:-1]
+        )
     if X_origin is not None and center is not None:
         # The origin becomes the centre: their sum would be rounded.
         shift = shift - jnp.sum(center * theta[..., 1:], axis=-1)
-        center = jnp.broadcast_to(X_origin[..., None, :] if is_path else X_origin, center.shape)
+        center = jnp.broadcast_to(
+            X_origin[..., None, :] if has_own_axis else X_origin, center.shape
+        )
     first, second = (
         stage and stage._replace(theta=stage.theta.at[..., 0].add(shift))
         for stage in (solution.first, solution.second)
     )
     assert first is not None
     return solution._replace(first=first, second=second, center=center)
-
-
-def solve(
-    solver: Solver, settings: Settings, problem: Problem, build: Callable[[Solution], T]
-) -> T:
-    """Solve `problem`, and let `build` make the result from its solution."""
-    given = [value for value in problem if value is not None]
-    data = [value for value in (problem.y, problem.X) if value is not None]
-    if any(map(is_off_host, given)):
-        solution = _solve_in_jax(solver, settings, problem, jax_dtype(*data))
-        return build(solution)
-
-    in_jax = [
-        value for value in (*data, problem.counts, problem.weights) if isinstance(value, jax.Array)
-    ]
-    dtype = result_dtype = host_dtype(*data)
-    if in_jax:
-        result_dtype = jax_dtype(*data)
-        dtype = np.promote_types(dtype, result_dtype)
-    solution = solve_on_host(solver, settings, problem, dtype).unpack()
-    if not in_jax:
-        return jax.tree.map(
-            lambda leaf: leaf[()] if leaf.ndim == 0 else leaf.copy(), build(solution)
-        )
-    result = jax.tree.map(
-        lambda leaf: np.asarray(leaf, result_dtype if leaf.dtype.kind == "f" else None),
-        build(_centered_for(solution, result_dtype)),
-    )
-    if in_jax[0].committed:
-        return jax.device_put(result, in_jax[0].sharding)
-    # Batches are left out, since each size would compile.
-    return jax.device_put(result) if np.size(solution.status) > 1 else _all_at_once(result)
 
 
 def _centered_for(solution: Solution, dtype: np.dtype) -> Solution:
@@ -94,35 +129,46 @@ def _centered_for(solution: Solution, dtype: np.dtype) -> Solution:
     return solution._replace(center=center)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _each(function: Any, static: Any, structure: Any, cores: Any, *leaves: Any) -> Any:
-    def one(*leaves: Any) -> Any:
-        problem, extras = structure.unflatten(leaves)
-        return function(static, problem.normalized(), extras)
+@functools.lru_cache(256)
+def _task_of(function: Callable[..., Any], structure: Any, cores: tuple[int, ...]) -> Task:
+    """The leaves of the further arguments become the fields "0", "1" and so on."""
 
-    def piece(*leaves: Any) -> Any:
-        axes = [0 if v.ndim > core else None for v, core in zip(leaves, cores, strict=True)]
-        return (jax.vmap(one, axes) if 0 in axes else one)(*leaves)
+    def run(static: Hashable, policy: Policy, fields: Fields, _: None) -> Any:
+        further = structure.unflatten([fields[str(i)] for i in range(len(cores))])
+        problem = Problem.of({name: fields[name] for name in fields.keys() & AXES.keys()})
+        return function(static, problem.normalized(), *further)
 
-    size = sum(int(np.prod(v.shape[v.ndim - c :])) for v, c in zip(leaves, cores, strict=True))
-    return over_batch(
-        piece, list(zip(leaves, cores, strict=True)), piece_length(8 * size, 2**18), jnp
-    )
+    axes = AXES | {str(i): "k" * core for i, core in enumerate(cores)}
+    return Task(run, axes, REAL_FIELDS, chunk_bytes=2**18)
 
 
 def for_each_replication(
-    function: Callable[[Any, Problem, Any], T], static: Any, problem: Problem, extras: Any = None
+    function: Callable[..., T],
+    static: Hashable,
+    problem: Problem,
+    extras: Any = None,
+    shared: Any = None,
 ) -> T:
     """`function(static, problem, extras)` for each replication of a batch, stacked.
 
-    The leaves of `extras` start with the batch axes, of which its leaf of least rank has no more.
     `function` gets a normalised problem, to which rows of count 0 may have been appended.
+
+    Args:
+        extras: a pytree, such as a fit. Its leaves start with the batch axes, and the leaf of
+            least rank has no others.
+        shared: a pytree whose leaves have no batch axes. If given, it is a fourth argument.
     """
-    own = jax.tree.leaves(extras)
-    batch_ndim = min((np.ndim(leaf) for leaf in own), default=0)
-    cores = [len(AXES[name]) for name, value in problem._asdict().items() if value is not None]
-    cores += [np.ndim(leaf) - batch_ndim for leaf in own]
-    leaves, structure = jax.tree.flatten((problem, extras))
-    n_data = (problem.y is not None) + (problem.X is not None)
-    run = functools.partial(_each, function, static, structure, tuple(cores))
-    return call_in_input_precision(run, *leaves[:n_data], options=leaves[n_data:])
+    extras = jax.tree.map(
+        lambda node: node.unlabelled() if isinstance(node, Fit) else node,
+        extras,
+        is_leaf=lambda node: isinstance(node, Fit),
+    )
+    ranks = [np.ndim(leaf) for leaf in jax.tree.leaves(extras)]
+    cores = [rank - min(ranks) for rank in ranks] + list(map(np.ndim, jax.tree.leaves(shared)))
+    leaves, structure = jax.tree.flatten((extras,) if shared is None else (extras, shared))
+    fields = problem.fields() | {
+        str(i): leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        for i, leaf in enumerate(leaves)
+    }
+    route = _Route(problem, fields)
+    return route.delivered(route.run(_task_of(function, structure, tuple(cores)), static, fields))

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import field
 from typing import Any, Self
 
+import numpy as np
+
 from .._model.problem import Problem, Settings, Solution, Status
 from .._runtime.precision import AnyArray, namespace
 
@@ -21,6 +23,7 @@ class Fit:
         n_iter: the iterations of the solver that gave the result.
         tol: the caller's `tol`, or `None`.
         tau_is_fixed: whether the caller gave τ.
+        group_labels: if the call gave `groups`, the label of each fit on the last batch axis.
         weighting: "weights" if the call gave relative weights, else "counts".
     """
 
@@ -31,6 +34,9 @@ class Fit:
     tol: AnyArray | None = field(default=None, repr=False, kw_only=True)
     tau_is_fixed: bool = field(metadata=STATIC, repr=False, kw_only=True)
     weighting: str = field(default="counts", metadata=STATIC, repr=False, kw_only=True)
+    group_labels: tuple[Any, ...] | None = field(
+        default=None, metadata=STATIC, repr=False, kw_only=True
+    )
 
     @staticmethod
     def shared_fields(
@@ -50,12 +56,22 @@ class Fit:
             "n_iter": solution.first.n_iter,
             "tau_is_fixed": problem.tau is not None,
             "weighting": "counts" if problem.weights is None else "weights",
+            "group_labels": problem.groups and tuple(problem.groups.labels),
         }
 
     @property
     def converged(self) -> AnyArray:
         """Whether the result solves the problem: any status but `MAX_ITER` and `NONFINITE`."""
         return self.status < int(Status.MAX_ITER)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """`group_labels` as an array, in sorted order."""
+        return self.group_labels and np.array(self.group_labels)  # type: ignore[return-value]
+
+    def unlabelled(self) -> Self:
+        """The same fit without names, which would each compile a program of their own."""
+        return dataclasses.replace(self, group_labels=None)
 
     @property
     def estimates(self) -> AnyArray:

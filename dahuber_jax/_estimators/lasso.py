@@ -13,7 +13,8 @@ from .._inputs.options import linear_settings
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Settings, Solution
 from .._runtime.precision import is_traced, namespace
-from .._solvers.catalog import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION, Solver
+from .._runtime.tasks import Task
+from .._solvers.catalog import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION
 from .dispatch import solve
 from .fits import STATIC
 from .regression import Names, RegressionFit, linear_values
@@ -100,7 +101,7 @@ def _is_unpenalized(problem: Problem) -> bool:
     return not any(np.any(np.asarray(term)) for term in terms)
 
 
-def _fit(kind: type[F], solver: Solver, settings: Settings, problem: Problem, names: Names) -> F:
+def _fit(kind: type[F], solver: Task, settings: Settings, problem: Problem, names: Names) -> F:
     def build(solution: Solution) -> F:
         penalty: Any = solution.penalty
         xp = namespace(penalty)

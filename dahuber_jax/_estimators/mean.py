@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from .._inputs.data import Axis, sample_problem, with_options
+from .._inputs.data import Axis, sample_problem, with_groups, with_options
 from .._inputs.narrowing import offsets
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
@@ -124,6 +124,7 @@ def huber_mean(
     loss: Loss | str = huber,
     weights: Any = None,
     counts: Any = None,
+    groups: Any = None,
     nan_policy: str = "propagate",
     tol: Any = None,
     max_iter: Any = None,
@@ -142,6 +143,8 @@ def huber_mean(
         weights: sampling, precision or decay weights, of which any multiple gives the same fit.
             They broadcast against x, or lie along the one `axis`.
         counts: instead of `weights`, how many times each observation counts: 2 is the row twice.
+        groups: a label for each observation. Each group is fitted apart, and they make a last batch
+            axis, in the sorted order that `fit.groups` gives.
         nan_policy: "propagate" gives a NaN fit, "omit" drops the observation, "raise" raises.
         tol: the relative error allowed in the equations; 1e-7 in float64, 1e-4 in float32.
         max_iter: the most iterations to take.
@@ -156,4 +159,4 @@ def huber_mean(
         sample_problem(x, axis, weights, counts, nan_policy),
     )
     problem = with_options(problem, z=z, tau=tau, tol=tol, max_iter=max_iter)
-    return reported(fit_mean(problem, settings))
+    return reported(fit_mean(with_groups(problem, groups, x), settings))

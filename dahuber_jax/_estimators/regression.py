@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs.arrays import as_array, column_names, in_column_order, mask_of
-from .._inputs.data import observation_count, regression_problem, with_options
+from .._inputs.data import observation_count, regression_problem, with_groups, with_options
 from .._inputs.narrowing import offsets
 from .._inputs.options import linear_settings
 from .._model.losses import Loss, huber
@@ -98,6 +98,9 @@ class RegressionFit(Fit):
         slopes_part = dataclasses.replace(self, level=0 * self.level)._predict(problem.X)
         return namespace(y, slopes_part).asarray(y, slopes_part.dtype) - slopes_part
 
+    def unlabelled(self) -> Self:
+        return dataclasses.replace(self, group_labels=None, feature_names=None)
+
     def refit(self, problem: Problem) -> "RegressionFit":
         return fit_regression(self.posed(problem), self.settings, self.feature_names)
 
@@ -151,6 +154,7 @@ def huber_regression(
     loss: Loss | str = huber,
     weights: Any = None,
     counts: Any = None,
+    groups: Any = None,
     nan_policy: str = "propagate",
     tol: Any = None,
     max_iter: Any = None,
@@ -167,7 +171,7 @@ def huber_regression(
         z: the right side of the τ equation. With one step the default is
             min(p + log n, (n − p)/2), for a design of rank p; with two, log n for the intercept.
         tau: a fixed threshold; with two steps, that of the slopes.
-        loss, weights, counts, nan_policy, tol, max_iter: as in `huber_mean`.
+        loss, weights, counts, groups, nan_policy, tol, max_iter: as in `huber_mean`.
 
     >>> import numpy as np, dahuber_jax as dh
     >>> rng = np.random.default_rng(0)
@@ -186,4 +190,5 @@ def huber_regression(
             "Use `huber_lasso`, or fewer columns."
         )
     problem = with_options(problem, z=z, tau=tau, tol=tol, max_iter=max_iter)
+    problem = with_groups(problem, groups, X, y)
     return reported(fit_regression(problem, settings, column_names(X)))

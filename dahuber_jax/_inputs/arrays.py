@@ -10,7 +10,7 @@ import narwhals as nw
 import numpy as np
 from jaxtyping import Bool
 
-from .._runtime.host import is_off_host
+from .._runtime.policy import is_off_host
 from .._runtime.precision import AnyArray, host_dtype, namespace
 from .frames import as_frame
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._model.problem import Problem
-from .._runtime.chunks import batch_shapes
+from .._model.problem import AXES, Problem
+from .._runtime.groups import Groups
 from .._runtime.precision import AnyArray, namespace
 from .arrays import as_array, mask_of, rearranged
 from .frames import Index, has_index, is_table, row_labels
+from .labels import read_labels
 from .options import numeric_options
 from .pairing import aligned, like, per_column, rows_last
 from .weights import given_weights, observation_count, read_weights, without_dropped_rows
@@ -130,13 +131,21 @@ def regression_problem(
 
 
 def check_batch_shapes(problem: Problem) -> None:
-    shapes = batch_shapes(problem)
+    shapes = {k: v.shape[: v.ndim - len(AXES[k])] for k, v in problem.fields().items()}
+    shapes = {name: shape for name, shape in shapes.items() if shape}
     if len(set(shapes.values())) > 1:
         try:
             np.broadcast_shapes(*shapes.values())
         except ValueError:
             listed = ", ".join(f"`{name}` has {shape}" for name, shape in shapes.items())
             raise ValueError(f"The batch axes do not broadcast: {listed}.") from None
+
+
+def with_groups(problem: Problem, groups: Any, *data: Any) -> Problem:
+    """The problem, to be solved apart for each label. `data` is the caller's, for its index."""
+    if groups is None:
+        return problem
+    return problem._replace(groups=Groups(*read_labels(groups, "groups", problem.size[0], *data)))
 
 
 def with_options(problem: Problem, **options: Any) -> Problem:

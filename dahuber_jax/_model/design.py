@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._numerics import control
 from .._numerics.rows import (
-    LARGE,
     column_sums,
     count,
     cross_product,
@@ -21,8 +20,8 @@ from .._numerics.rows import (
     typical_row,
     weigh,
 )
-from .._runtime import kernels
-from .._runtime.policy import PORTABLE, Policy
+from .._runtime.branches import in_any_member, in_branch, when
+from .._runtime.policy import LARGE, PORTABLE, Policy
 from .problem import Problem, Settings
 
 _NARROW = 12  # Up to this many columns, products are twice as fast on a transposed copy.
@@ -67,10 +66,14 @@ class Design:
         """The design with a centred copy, if it is small, for a solver that reads it many times."""
         if self.X.size > LARGE:
             return self
-        if not self._transposed or not self.X.size or control.may_be_sharded():
+        if not self._transposed or not self.X.size or not self.policy.streams_rows:
             return self.copied()
         # Left alone, XLA transposes again for each product.
-        flat = control.stored(self._centered_end_to_end, after=self.center)
+        flat = in_branch(
+            self._centered_end_to_end,
+            jax.ShapeDtypeStruct((self.X.size,), self.X.dtype),
+            self.center,
+        )
         return dataclasses.replace(self, centered=flat.reshape(self.X.shape[::-1]))
 
     def copied(self) -> "Design":
@@ -82,7 +85,7 @@ class Design:
         return self.X - self.center[None, :]
 
     def _centered_end_to_end(self) -> Array:
-        if not kernels.is_inside():
+        if not self.policy.in_kernel:
             return jnp.ravel(self._centered())
         return lax.concatenate([self.X[:, j] - self.center[j] for j in range(self.width - 1)], 0)
 
@@ -108,19 +111,23 @@ class Design:
 
     @property
     def _transposed(self) -> bool:
-        return self.X.shape[1] <= _NARROW or kernels.is_inside()
+        return self.X.shape[1] <= _NARROW or self.policy.in_kernel
 
     def _either(self, uncentered: Any, blockwise: Any) -> Array:
         if self.near_origin is None:
             return blockwise()
-        return lax.cond(control.in_any_member(~self.near_origin), blockwise, uncentered)
+        return lax.cond(in_any_member(~self.near_origin), blockwise, uncentered)
 
     def _reduce(self, function: Any, vector: Array | None, **options: Any) -> Any:
         """Sum `function(centred rows, their part of vector)` over blocks."""
         if self.centered is not None:
             return function(self.centered.T if self._transposed else self.centered, vector)
         return reduce_rows(
-            lambda X, part: function(X - self.center[None, :], part), self.X, vector, **options
+            lambda X, part: function(X - self.center[None, :], part),
+            self.X,
+            vector,
+            policy=self.policy,
+            **options,
         )
 
     def fitted(self, theta: Array) -> Array:
@@ -130,7 +137,9 @@ class Design:
         else:
             values = self._either(
                 lambda: dot(self.X, slopes) - dot(self.center, slopes),
-                lambda: map_rows(lambda X: dot(X - self.center[None, :], slopes), self.X),
+                lambda: map_rows(
+                    lambda X: dot(X - self.center[None, :], slopes), self.X, self.policy
+                ),
             )
         return values + theta[0] if self.intercept else values
 
@@ -151,7 +160,9 @@ class Design:
         size = jnp.abs(theta)
         if self.centered is not None and self._transposed:
             return dot(size[1:], jnp.abs(self.centered)) + size[0]
-        terms = map_rows(lambda X: dot(jnp.abs(X - self.center[None, :]), size[1:]), self.X)
+        terms = map_rows(
+            lambda X: dot(jnp.abs(X - self.center[None, :]), size[1:]), self.X, self.policy
+        )
         return terms + size[0]
 
     def gram(self, weights: Array | None, basis: Array | None = None) -> Array:
@@ -159,14 +170,18 @@ class Design:
 
         def in_basis(rows: Array, weights: Array | None) -> Array:
             assert basis is not None
-            return cross_product(dot(rows, basis[1:]) + int(self.intercept) * basis[:1], weights)
+            return cross_product(
+                dot(rows, basis[1:]) + int(self.intercept) * basis[:1], weights, self.policy
+            )
 
         def bordered(rows: Array, weights: Array | None) -> Array:
             ones = jnp.full(len(rows), self.intercept, rows.dtype)
             counts = weigh(ones, weights)
             sums = dot(rows.T, counts) if self._transposed else dot(counts, rows)
             top = jnp.concatenate([(int(self.intercept) * count(rows, weights))[None], sums])
-            return jnp.vstack([top, jnp.hstack([sums[:, None], cross_product(rows, weights)])])
+            return jnp.vstack(
+                [top, jnp.hstack([sums[:, None], cross_product(rows, weights, self.policy)])]
+            )
 
         return self._reduce(bordered if basis is None else in_basis, weights, least=1024)
 
@@ -180,13 +195,16 @@ class Design:
                 weighted = weigh(rows, None if weights is None else weights[:, None])
                 return column_sums(weighted), column_sums(weighted * rows)
 
-            first, second = reduce_rows(sums, self.X, weights, least=8)
+            first, second = reduce_rows(sums, self.X, weights, policy=self.policy, least=8)
             return Moments(first / n, jnp.sqrt(jnp.maximum(second / n - (first / n) ** 2, 0)))
 
         def centered_and_scaled() -> Moments:
             origin = (self.center if self.intercept else typical_row(self.X, weights))[None, :]
             unit = reduce_rows(
-                lambda X: largest(jnp.abs(X - origin).T), self.X, combine=jnp.maximum
+                lambda X: largest(jnp.abs(X - origin).T),
+                self.X,
+                policy=self.policy,
+                combine=jnp.maximum,
             )
             unit = jnp.maximum(unit, info.tiny)
             mean, deviation = moments_of(lambda X: (X - origin) * (1 / unit)[None, :])
@@ -198,7 +216,7 @@ class Design:
             jnp.abs(mean) * (2**17 * info.eps) ** 0.25, (info.tiny / info.eps) ** 0.5
         )
         spoiled = ~jnp.all((deviation > least) & (deviation < jnp.inf))
-        return control.when(spoiled, centered_and_scaled, Moments(mean - self.center, deviation))
+        return when(spoiled, centered_and_scaled, Moments(mean - self.center, deviation))
 
 
 class Scaling(NamedTuple):

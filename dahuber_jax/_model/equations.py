@@ -52,6 +52,13 @@ def _solves_for_z(problem: Problem, settings: Settings) -> bool:
     return problem.tau is None and not (settings.two_step and problem.X is not None)
 
 
+def has_enough_rows(problem: Problem, settings: Settings) -> Bool[Array, ""]:
+    """Whether a regression has more rows than coefficients. If not, any y is fitted exactly."""
+    if problem.X is None or settings.penalized:
+        return jnp.asarray(True)
+    return problem.n_observed > problem.size[1] + settings.fit_intercept
+
+
 def second_step(problem: Problem, residuals: PerRow) -> Problem:
     """The mean that gives a two-step fit its intercept. Its default z is that of y's own mean."""
     mean = Problem(problem.y, None, problem.counts, problem.weights, problem.n_rows, z=problem.z)
@@ -139,7 +146,7 @@ class Equations:
 
     def tau_step(self, r: PerRow, tau: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
         """`newton_step` on C(τ) = z."""
-        return newton_step(self.scaled(r), tau, self.z, self.counts)
+        return newton_step(self.scaled(r), tau, self.z, self.counts, self.policy)
 
     def tau_error(self, implied: Scalar, tau: Scalar) -> Scalar:
         """The relative error of the τ equation. C = z is quadratic in τ, so it counts twice."""
@@ -149,7 +156,7 @@ class Equations:
         """The τ that residuals near 0 would have if they did not move. It may be 0."""
         if self.by_mad:
             return MAD_TO_TAU * median(jnp.abs(r), self.mass, spread, spread)
-        return find_tau(self.scaled(r), self.z, self.counts)[0]
+        return find_tau(self.scaled(r), self.z, self.counts, policy=self.policy)[0]
 
     @property
     def tau_per_score(self) -> Scalar:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .._runtime.precision import call_in_input_precision
+from .._runtime.precision import elementwise
 from .loss_checks import UnitFunction, check_loss
 
 # Every bounded score is flat beyond this, and its square still fits in float32.
@@ -62,15 +62,15 @@ class Loss:
 
     def __call__(self, r: Any, tau: Any) -> Any:
         """ℓ_τ(r). It is r²/2 at τ = ∞ and 0 at τ = 0."""
-        return call_in_input_precision(functools.partial(_jit_value, self), r, tau)
+        return elementwise(functools.partial(_jit_value, self), r, tau)
 
     def score(self, r: Any, tau: Any) -> Any:
         """ψ_τ(r), the derivative of the loss in r."""
-        return call_in_input_precision(functools.partial(_score, self), r, tau)
+        return elementwise(functools.partial(_score, self), r, tau)
 
     def curvature(self, r: Any, tau: Any) -> Any:
         """The second derivative of the loss in r."""
-        return call_in_input_precision(functools.partial(_curvature, self), r, tau)
+        return elementwise(functools.partial(_curvature, self), r, tau)
 
     def unit_score(self, u: Array) -> Array:
         """ℓ′(u), for u of any size."""

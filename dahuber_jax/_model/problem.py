@@ -4,17 +4,18 @@ import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .._numerics.control import choose
-from .._numerics.rows import count, total, typical_row, weigh
+from .._numerics.rows import PerRow, Scalar, count, total, typical_row, weigh
+from .._runtime.branches import choose
+from .._runtime.groups import Groups
 from .._runtime.policy import PORTABLE, Policy
+from .._runtime.tasks import Fields
 from .losses import Loss, huber
 from .weights import kish_scaled
 
-Scalar = Float[Array, ""]
-PerRow = Float[Array, " n"]
 Flag = Bool[Array, ""]
 
 
@@ -66,6 +67,7 @@ class Problem(NamedTuple):
         weights: relative weights, which `normalized` brings to their one scale.
         n_rows: how many rows are data. The rest are filler, which repeats the first row.
         cluster: a number for each row, which solvers ignore.
+        groups: of rows that are fitted apart. A program sees one group, and `None` here.
     """
 
     y: Any
@@ -82,6 +84,19 @@ class Problem(NamedTuple):
     ridge: Any = None
     tol: Any = None
     max_iter: Any = None
+    groups: Groups | None = None
+
+    @staticmethod
+    def of(fields: Fields) -> "Problem":
+        return Problem(**{"y": None} | fields)
+
+    def fields(self) -> Fields:
+        """The arrays that were given."""
+        return {name: value for name, value in zip(AXES, self, strict=False) if value is not None}
+
+    @property
+    def dtype(self) -> np.dtype:
+        return (self.y if self.X is None else self.X).dtype
 
     @property
     def size(self) -> tuple[int, int]:
@@ -98,8 +113,7 @@ class Problem(NamedTuple):
             is_data = jnp.arange(self.size[0], dtype=n_rows.dtype) < n_rows
             if counts is not None or weights is not None:
                 n_rows = None
-            dtype = (self.y if self.X is None else self.X).dtype
-            counts = is_data.astype(dtype) if counts is None else jnp.where(is_data, counts, 0)
+            counts = is_data.astype(self.dtype) if counts is None else jnp.where(is_data, counts, 0)
         if weights is not None:
             weights = kish_scaled(weights, counts)
         return self._replace(counts=counts, weights=weights, n_rows=n_rows)
@@ -112,7 +126,9 @@ class Problem(NamedTuple):
     @property
     def n(self) -> Scalar:
         """The total mass. It is the number of observations, or Kish's n under relative weights."""
-        return count(self.y, self.mass) if self.n_rows is None else self.n_rows.astype(self.y.dtype)
+        if self.n_rows is not None or self.mass is None:
+            return jnp.asarray(self.size[0] if self.n_rows is None else self.n_rows, self.dtype)
+        return total(self.mass)
 
     @property
     def observed_counts(self) -> PerRow | None:
@@ -124,7 +140,7 @@ class Problem(NamedTuple):
     @property
     def n_observed(self) -> Scalar:
         """The number of observations of positive weight."""
-        return self.n if self.weights is None else count(self.y, self.observed_counts)
+        return self.n if self.weights is None else count(self.weights, self.observed_counts)
 
     def typical(self, rows: Float[Array, "n *d"]) -> Float[Array, " *d"]:
         """`typical_row`, among the observed rows."""
@@ -170,7 +186,7 @@ def _always(holds: Bool[Array, " *n"], like: Array) -> Flag:
 
 
 # The trailing axes of each field that belong to one replication: rows, columns or penalties.
-AXES = dict.fromkeys(Problem._fields, "") | {
+AXES = dict.fromkeys(Problem._fields[:-1], "") | {
     "y": "n",
     "X": "nd",
     "counts": "n",
@@ -179,6 +195,7 @@ AXES = dict.fromkeys(Problem._fields, "") | {
     "penalties": "k",
     "penalty_factor": "d",
 }
+REAL_FIELDS = frozenset(AXES) - {"n_rows", "cluster"}
 
 # A test of each field's values, for NumPy or JAX; and the same in words.
 RANGES = {

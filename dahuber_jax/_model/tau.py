@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._numerics.rows import count, largest, reduce_rows, smallest_positive, total, weigh
+from .._runtime.policy import PORTABLE, Policy
 from .losses import clip
 
 
@@ -17,7 +18,9 @@ def censored_sum(u: Array, weights: Array | None) -> Array:
     return total(clip(u, 1.0) ** 2, weights)
 
 
-def split_sums(r: Array, tau: Array, weights: Array | None) -> tuple[Array, Array]:
+def split_sums(
+    r: Array, tau: Array, weights: Array | None, policy: Policy = PORTABLE
+) -> tuple[Array, Array]:
     """The two parts of C(τ): the sum of (r/τ)² inside ±τ, and the count outside."""
 
     def sums(r: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -25,25 +28,29 @@ def split_sums(r: Array, tau: Array, weights: Array | None) -> tuple[Array, Arra
         inside = jnp.where(outside, 0, r * (1 / tau))
         return total(inside * inside, weights), total(outside.astype(r.dtype), weights)
 
-    return reduce_rows(sums, r, weights)
+    return reduce_rows(sums, r, weights, policy=policy)
 
 
-def newton_step(r: Array, tau: Array, z: Array, weights: Array | None) -> tuple[Array, Array]:
+def newton_step(
+    r: Array, tau: Array, z: Array, weights: Array | None, policy: Policy = PORTABLE
+) -> tuple[Array, Array]:
     """The root of C = z if no residual crossed τ on the way, and whether there is such a root.
 
     In t = τ², Σ min(r², t) − zt is concave and piecewise linear, so this is Newton's step. It
     never lands below the root.
     """
-    inside, outside = split_sums(r, tau, weights)
+    inside, outside = split_sums(r, tau, weights, policy)
     # A bounded fall is safe where the squares inside have underflowed.
     fall = jnp.finfo(r.dtype).tiny ** 0.25
     return tau * jnp.maximum(jnp.sqrt(inside / (z - outside)), fall), outside < z
 
 
-def _by_newton(r: Array, z: Array, weights: Array | None, start: Array) -> tuple[Array, Array]:
+def _by_newton(
+    r: Array, z: Array, weights: Array | None, start: Array, policy: Policy
+) -> tuple[Array, Array]:
     def step(state: Any) -> Any:
         tau, _, steps = state
-        proposal, exists = newton_step(r, tau, z, weights)
+        proposal, exists = newton_step(r, tau, z, weights, policy)
         falling = exists & (proposal < tau * (1 - 4 * jnp.finfo(r.dtype).eps))
         return jnp.where(falling, proposal, tau), falling, steps + 1
 
@@ -51,7 +58,9 @@ def _by_newton(r: Array, z: Array, weights: Array | None, start: Array) -> tuple
     return tau, steps
 
 
-def _by_bisection(r: Array, z: Array, weights: Array | None, start: Array) -> tuple[Array, Array]:
+def _by_bisection(
+    r: Array, z: Array, weights: Array | None, start: Array, policy: Policy
+) -> tuple[Array, Array]:
     def middle(low: Array, high: Array) -> Array:
         return jnp.where(high > 2 * low, jnp.sqrt(low) * jnp.sqrt(high), low + (high - low) / 2)
 
@@ -62,7 +71,7 @@ def _by_bisection(r: Array, z: Array, weights: Array | None, start: Array) -> tu
     def halve(state: Any) -> Any:
         low, high, steps = state
         tau = middle(low, high)
-        inside, outside = split_sums(r, tau, weights)
+        inside, outside = split_sums(r, tau, weights, policy)
         small = inside > z - outside
         return jnp.where(small, tau, low), jnp.where(small, high, tau), steps + 1
 
@@ -74,11 +83,11 @@ TAU_METHODS = {"newton": _by_newton, "bisection": _by_bisection}
 
 
 def find_tau(
-    r: Array, z: Array, weights: Array | None, method: str = "newton"
+    r: Array, z: Array, weights: Array | None, method: str = "newton", policy: Policy = PORTABLE
 ) -> tuple[Array, Array]:
     """The root of C(τ) = z, or 0 if at most z residuals are nonzero; and the passes taken."""
     size = weigh(jnp.abs(r), None if weights is None else jnp.sign(weights))
     nonzero = total((size > 0).astype(r.dtype), weights)
     above = largest(size) * jnp.sqrt(count(r, weights) / z)
     above = jnp.minimum(above, jnp.finfo(r.dtype).max / 8)  # 1/τ must stay a normal number.
-    return TAU_METHODS[method](r, z, weights, jnp.where((nonzero > z) & (z > 0), above, 0))
+    return TAU_METHODS[method](r, z, weights, jnp.where((nonzero > z) & (z > 0), above, 0), policy)

@@ -6,40 +6,38 @@ is running on and then waits, which deadlocks when as many run at once as there 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
-from . import control
+T = TypeVar("T")
+Square = Float[Array, "p p"]
 
-_SMALL = 96
+_TINY = 32  # Up to this size elimination is as fast as a library anywhere, and fits in a kernel.
+_SMALL = 96  # Up to this size LAPACK wakes threads that then spin on the cores that a batch needs.
 
 
-def _never_batched_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+def _never_batched_on_cpu(function: Callable[[Square], T]) -> Callable[[Square], T]:
     sequential = jax.custom_batching.sequential_vmap(function)
 
     @functools.wraps(function)
-    def call(*arrays: Array) -> Any:
-        return (sequential if control.on_cpu() else function)(*lax.stop_gradient(arrays))
+    def call(matrix: Square) -> T:
+        return lax.platform_dependent(lax.stop_gradient(matrix), cpu=sequential, default=function)
 
     return call
 
 
-@_never_batched_on_cpu
-def _library_inverse_cholesky(matrix: Array) -> Array:
+def _by_library(matrix: Square) -> Square:
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
 
 
-def inverse_cholesky(matrix: Array) -> Array:
-    """L⁻¹, where LLᵀ is `matrix`; not finite unless that is positive definite."""
+def _by_elimination(matrix: Square) -> Square:
     size = len(matrix)
-    if size > _SMALL or not control.on_cpu():
-        return _library_inverse_cholesky(matrix)
-    # On small matrices LAPACK wakes threads that then spin on the cores that a batch needs.
     index = jnp.arange(size, dtype=jnp.int32)
 
     def eliminate(k: Array, both: Array) -> Array:
@@ -47,19 +45,31 @@ def inverse_cholesky(matrix: Array) -> Array:
         below = jnp.where(index > k, row[:size], 0)
         return jnp.where((index == k)[:, None], row[None, :], both - below[:, None] * row[None, :])
 
-    both = jnp.hstack([lax.stop_gradient(matrix), jnp.eye(size, dtype=matrix.dtype)])
+    both = jnp.hstack([matrix, jnp.eye(size, dtype=matrix.dtype)])
     return lax.fori_loop(jnp.int32(0), jnp.int32(size), eliminate, both)[:, size:]
 
 
+def inverse_cholesky(matrix: Square) -> Square:
+    """L⁻¹, where LLᵀ is `matrix`; not finite unless that is positive definite."""
+    matrix = lax.stop_gradient(matrix)
+    if len(matrix) == 1:
+        return lax.rsqrt(matrix)
+    if len(matrix) <= _TINY:
+        return _by_elimination(matrix)
+    if len(matrix) <= _SMALL:
+        return lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_library)
+    return _never_batched_on_cpu(_by_library)(matrix)
+
+
 @_never_batched_on_cpu
-def eigh(matrix: Array) -> tuple[Array, Array]:
+def eigh(matrix: Square) -> tuple[Float[Array, " p"], Square]:
     """Rising eigenvalues, and eigenvectors as columns. What is not finite counts as 0."""
     values, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(matrix), matrix, 0))
     return values, vectors
 
 
 @_never_batched_on_cpu
-def right_singular(matrix: Array) -> tuple[Array, Array]:
+def right_singular(matrix: Square) -> tuple[Float[Array, " p"], Square]:
     """Falling singular values, and right singular vectors as rows."""
     _, values, vectors = jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0))
     return values, vectors

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .control import when
+from .._runtime.branches import when
 from .rows import total
 
 Tally = tuple[Array, Array]  # A value, and its lead over all the others.

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._runtime import kernels
-from . import control
-from .control import choose
+from .._runtime.branches import choose
+from .._runtime.folds import fold
 from .rows import count, smallest_positive, total, weigh
 
 _INTERPOLATED_PASSES = 8
@@ -40,9 +39,7 @@ def _split(x: Array, weights: Array | None, pivot: Array) -> list[Array]:
     left = x <= pivot
     counted = weigh(left.astype(x.dtype), weights)
     below, above = jnp.where(left, x, -jnp.inf), jnp.where(left, jnp.inf, x)
-    if control.on_one_tested_cpu():
-        return kernels.fold((lax.add, counted), (lax.max, below), (lax.min, above))
-    return [total(counted), jnp.max(below), jnp.min(above)]
+    return fold((lax.add, counted), (lax.max, below), (lax.min, above))
 
 
 def _middle_values(
@@ -100,7 +97,7 @@ def _first_equal(x: Array, values: Array) -> Array:
     places = jnp.where(
         x[None, :] == values[:, None], jnp.arange(len(x), dtype=jnp.int32), len(x) - 1
     )
-    return kernels.fold((lax.min, places))[0] if control.on_one_tested_cpu() else places.min(axis=1)
+    return fold((lax.min, places))[0]
 
 
 def median(

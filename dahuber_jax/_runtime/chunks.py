@@ -1,70 +1,44 @@
-"""Solving a flat batch in chunks.
+"""Running a flat batch inside a program, chunk by chunk.
 
 A vmapped loop runs as long as its slowest member and streams all of them through memory on every
-step. So a CPU solves small problems one by one in a kernel, and others a cache's worth at a time.
+step. So a CPU runs small replications one by one in a kernel, and others a cache's worth at a time.
 An accelerator takes far more.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from .._model.problem import AXES, UNCERTIFIED, Problem, Settings, Solution
-from .._numerics import control
-from .._solvers.catalog import Pass
 from . import kernels
+from .policy import Policy
+from .precision import AnyArray
+from .tasks import N_ROWS, Fields, Job, Packed, Shape
+
+T = TypeVar("T")
 
 _ACCELERATOR_CHUNK_BYTES = 2**30
+_WIDEST_CPU_CHUNK = 256  # Wider ones gain nothing, and wait longer for their slowest member.
 _KERNEL_REPLICATIONS = 512  # With more, JAX 0.12 breaks the kernel up to share out its output.
+_ACCELERATOR_RESCUES = 4096
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
-    """Solutions as the rows of one float array, which is far cheaper to move than many."""
+class Strided:
+    """A batched field of this `shape`, whose replications lie in a flat array without filler.
 
-    rows: Any
-    layout: Any = dataclasses.field(metadata={"static": True})
+    Attributes:
+        steps: where the first replication starts, and how far apart they are.
+    """
 
-    @staticmethod
-    def of(solution: Solution, dtype: Any) -> "Packed":
-        leaves, structure = jax.tree.flatten(solution)
-        parts, start = [], 0
-        for leaf in leaves:
-            parts.append((start, start + leaf.size, leaf.shape, leaf.dtype.kind == "i"))
-            start += leaf.size
-        gave_up = jnp.any(solution.status == UNCERTIFIED)
-        row = jnp.concatenate([leaf.astype(dtype).ravel() for leaf in (*leaves, gave_up)])
-        return Packed(row, (structure, tuple(parts)))
-
-    def uncertified(self) -> Any:
-        """For each row, whether a quick solver gave up on any part of it."""
-        return self.rows[..., -1] > 0
-
-    def unpack(self) -> Solution:
-        structure, parts = self.layout
-        leaves, rows = [], self.rows
-        for start, stop, shape, is_integer in parts:
-            leaf = rows[..., start:stop] if shape else rows[..., start]
-            leaf = leaf.reshape(rows.shape[:-1] + shape) if len(shape) > 1 else leaf
-            leaves.append(leaf.astype(np.int32) if is_integer else leaf)
-        return structure.unflatten(leaves)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """A batched field of this `shape`, which starts `offset` values into a flat array."""
-
-    flat: Any
-    offset: Any
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    flat: AnyArray
+    steps: AnyArray
+    shape: Shape = dataclasses.field(metadata={"static": True})
 
     @property
     def ndim(self) -> int:
@@ -74,107 +48,186 @@ class Window:
     def dtype(self) -> Any:
         return self.flat.dtype
 
-
-def _replications(field: Any, start: Array, count: int) -> Array:
-    if not isinstance(field, Window):
-        return lax.dynamic_slice_in_dim(field, start, count)
-    size = math.prod(field.shape[1:])
-    values = lax.dynamic_slice_in_dim(field.flat, field.offset + start * size, count * size)
-    return values.reshape(count, *field.shape[1:])
-
-
-def batch_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
-    """For each field that has batch axes, their sizes. All replications share the other fields."""
-    return {
-        name: value.shape[: value.ndim - len(axes)]
-        for (name, axes), value in zip(AXES.items(), problem, strict=True)
-        if value is not None and value.ndim > len(axes)
-    }
+    def at(self, index: Array, n_rows: Array | None) -> Array:
+        """One replication, with filler where the next one's rows lie."""
+        core = self.shape[1:]
+        start = self.steps[0] + index * self.steps[1]
+        rows = lax.dynamic_slice_in_dim(self.flat, start, math.prod(core)).reshape(core)
+        if n_rows is None:
+            return rows
+        is_data = lax.broadcasted_iota(n_rows.dtype, core, 0) < n_rows
+        return jnp.where(is_data, rows, rows[:1])
 
 
-def batched_fields(problem: Problem) -> dict[str, Any]:
-    return {name: getattr(problem, name) for name in batch_shapes(problem)}
+def itemsize(fields: Fields) -> int:
+    return max(value.dtype.itemsize for value in fields.values() if value.dtype.kind == "f")
 
 
-def bytes_per_replication(problem: Problem, itemsize: int) -> tuple[int, int]:
-    """The data that each replication has to itself, and the size of a shared X."""
-    (n, d), batched = problem.size, batch_shapes(problem)
-    design = n * d
-    if {"X", "counts", "weights"} & batched.keys():
-        return itemsize * (n + design), 0
-    return itemsize * n, itemsize * design
+def is_one_kernel(job: Job, fields: Fields) -> bool:
+    """Whether the loop over replications is itself inside a kernel."""
+    task = job.task
+    return task.kernel == "all" and job.policy.allows_kernels and kernels.fits(*task.size(fields))
 
 
-def chunk_size(step: Pass, problem: Problem, itemsize: int) -> int:
-    own, shared = bytes_per_replication(problem, itemsize)
-    if not control.on_cpu():
+def chunk_size(job: Job, fields: Fields, value_bytes: int) -> int:
+    own, shared = (value_bytes * count for count in job.task.footprint(fields))
+    if not job.policy.on_cpu:
         return max(1, _ACCELERATOR_CHUNK_BYTES // (own + shared))
-    # A large shared X is read once for each chunk, so there a chunk should be wide.
-    budget = max(step.chunk_bytes, shared // 4 if step.shares_products else 0)
-    return max(1, min(256, budget // own))
+    # A large shared matrix is read once for each chunk, so there a chunk should be wide.
+    budget = max(job.task.chunk_bytes, shared // 4 if job.task.shares_products else 0)
+    return max(1, min(_WIDEST_CPU_CHUNK, budget // own))
 
 
-def chunk_solver(
-    step: Pass, settings: Settings, problem: Problem
-) -> Callable[[dict[str, Array]], Packed]:
-    """A function that solves for some rows of the batched fields; or for none, if none are."""
-    shared = None
-    if step.prepare and not {"X", "counts", "weights"} & batched_fields(problem).keys():
-        shared = step.prepare(problem.normalized(), settings)
+def _runner(job: Job, fields: Fields) -> Callable[[Fields, Policy], Packed]:
+    """A function of one replication's own fields, which does the shared work only once."""
+    task, settings, policy = job
+    batched = task.batch_shapes(fields)
+    shared = {name: value for name, value in fields.items() if name not in batched}
+    is_prepared = task.prepare is None or task.prepared_from.isdisjoint(batched)
+    prepared = task.prepare(settings, policy, shared) if task.prepare and is_prepared else None
 
-    def solve_one(fields: dict[str, Array]) -> Packed:
-        one = problem._replace(**fields).normalized()
-        prepared = [shared or step.prepare(one, settings)] if step.prepare else []
-        return Packed.of(step.solve(one, settings, *prepared), problem.y.dtype)
+    def run(own: Fields, policy: Policy) -> Packed:
+        one = shared | own
+        ready = (
+            task.prepare(settings, policy, one) if task.prepare and not is_prepared else prepared
+        )
 
-    def solve(fields: dict[str, Array]) -> Packed:
-        if not fields:
-            return solve_one({})
-        if len(next(iter(fields.values()))) > 1:
-            with kernels.in_lockstep():
-                return jax.vmap(solve_one)(fields)
-        # Alone, a replication's branches are real branches.
-        solved = solve_one({name: value[0] for name, value in fields.items()})
-        return Packed(solved.rows[None], solved.layout)
+        def packed(policy: Policy) -> Packed:
+            result = task.run(settings, policy, one, ready)
+            return Packed.of(result, task.gave_up(result) if task.gave_up else False)
 
-    return solve
+        if task.kernel != "run":
+            return packed(policy)
+        return kernels.long_code_in_kernel(packed, policy, *task.size(one))
+
+    return run
 
 
-def _stacked(solve_from: Callable[[Any], Packed], size: int, length: int, count: Any) -> Packed:
-    """Solutions for a batch of `size`, found `length` at a time until `count` are done."""
-    if size <= length:
-        return solve_from(0)
-    solve_from = jax.jit(solve_from)  # So that the shape and the loop share one trace.
+def _in_lockstep(function: Callable[[Any, Policy], Packed], items: Any, policy: Policy) -> Packed:
+    if len(jax.tree.leaves(items)[0]) > 1:
+        return jax.vmap(lambda item: function(item, policy.without_kernels()))(items)
+    # Alone, a replication's branches are real branches.
+    alone = function(jax.tree.map(lambda leaf: leaf[0], items), policy)
+    return Packed(alone.rows[None], alone.layout)
 
-    def fill(i: Array, rows: Array) -> Array:
-        start = jnp.minimum(i * length, size - length).astype(jnp.int32)  # The last may overlap.
-        return lax.dynamic_update_slice_in_dim(rows, solve_from(start).rows, start, 0)
 
-    one = jax.eval_shape(solve_from, jnp.int32(0))
+def _chosen_runner(job: Job, fields: Fields) -> Callable[[Array], Packed]:
+    """A function that runs the replications with the given indices, as one chunk."""
+    run, batched = _runner(job, fields), job.task.batch_shapes(fields)
+
+    def run_one(index: Array, policy: Policy) -> Packed:
+        own = {k: fields[k][index] for k in batched if not isinstance(fields[k], Strided)}
+        n_rows = (fields | own).get(N_ROWS)
+        return run(
+            {k: own[k] if k in own else fields[k].at(index, n_rows) for k in batched}, policy
+        )
+
+    return lambda indices: _in_lockstep(run_one, indices, job.policy)
+
+
+def _stacked(run_from: Callable[[Any], Packed], size: int, most: int, count: Any) -> Packed:
+    """Results for a batch of `size`, found up to `most` at a time until `count` are done."""
+    if size <= most:
+        return run_from(0)
+    run_from = jax.jit(run_from)  # So that the shape and the loop share one trace.
+
+    def write(i: Array, rows: Array) -> Array:
+        start = jnp.minimum(i * most, size - most).astype(jnp.int32)  # The last may overlap.
+        return lax.dynamic_update_slice_in_dim(rows, run_from(start).rows, start, 0)
+
+    one = jax.eval_shape(run_from, jnp.int32(0))
     rows = jnp.zeros((size, one.rows.shape[1]), one.rows.dtype)
-    return Packed(lax.fori_loop(0, -(-count // length), fill, rows), one.layout)
+    return Packed(lax.fori_loop(0, -(-count // most), write, rows), one.layout)
 
 
-def sweep(step: Pass, settings: Settings, problem: Problem, count: Any = None) -> Packed:
-    """Solve a problem with at most one batch axis, or only its first `count` replications."""
-    fields = batched_fields(problem)
-    size = next(iter(fields.values())).shape[0] if fields else 1
-    count = size if count is None else count
+def _evenly(size: int, most: int) -> int:
+    """The length of the fewest equal parts, so that the last one overlaps little."""
+    return math.ceil(size / math.ceil(size / most))
 
-    def in_chunks(first: Any, size: int, chunk: int, count: Any) -> Packed:
-        solve = chunk_solver(step, settings, problem)
 
-        def solve_from(start: Any) -> Packed:
-            return solve({k: _replications(v, first + start, chunk) for k, v in fields.items()})
+def sweep(job: Job, fields: Fields, count: Array | None = None) -> Packed:
+    """Run fields with at most one batch axis, or only their first `count` replications."""
+    batched = job.task.batch_shapes(fields)
+    if not batched:
+        return kernels.in_kernel(
+            lambda policy: _runner(job._replace(policy=policy), fields)({}, policy),
+            job.policy,
+            is_one_kernel(job, fields),
+        )
+    (size,) = next(iter(batched.values()))
+    last = size - 1 if count is None else count - 1
 
-        return _stacked(solve_from, size, chunk, count)
+    def in_chunks(policy: Policy, first: Any, length: int, chunk: int) -> Packed:
+        inner = job._replace(policy=policy)
+        wanted = jnp.minimum(last + 1 - first, length)
+        if count is not None:
+            run_chosen, steps = _chosen_runner(inner, fields), jnp.arange(chunk, dtype=jnp.int32)
+            return _stacked(
+                lambda start: run_chosen(jnp.minimum(first + start + steps, last)),
+                length,
+                chunk,
+                wanted,
+            )
+        run = _runner(inner, fields)
 
-    if not (step.is_kernel and kernels.suit(*problem.size)):
-        chunk = chunk_size(step, problem, problem.y.dtype.itemsize)
-        return in_chunks(0, size, min(chunk, size), count)
-    length = math.ceil(size / math.ceil(size / _KERNEL_REPLICATIONS))
+        def run_from(start: Any) -> Packed:
+            own = {k: lax.dynamic_slice_in_dim(fields[k], first + start, chunk) for k in batched}
+            return _in_lockstep(run, own, policy)
+
+        return _stacked(run_from, length, chunk, length)
+
+    if not is_one_kernel(job, fields):
+        return in_chunks(
+            job.policy, 0, size, _evenly(size, chunk_size(job, fields, itemsize(fields)))
+        )
+    length = _evenly(size, _KERNEL_REPLICATIONS)
 
     def kernel_from(first: Any) -> Packed:
-        return kernels.run(lambda: in_chunks(first, length, 1, jnp.minimum(count - first, length)))
+        return kernels.in_kernel(
+            lambda inside: in_chunks(inside, first, length, 1), job.policy, True
+        )
 
-    return _stacked(kernel_from, size, length, count)
+    return _stacked(kernel_from, size, length, last + 1)
+
+
+def rescued(job: Job, fields: Fields, packed: Packed) -> Packed:
+    """`packed`, after this job has run again the replications that are pending there."""
+    pending = packed.pending()
+
+    def in_chunks() -> Array:
+        if not pending.ndim:
+            return sweep(job, fields).rows
+        size, run = len(pending), _chosen_runner(job, fields)
+        chunk = min(size, chunk_size(job, fields, itemsize(fields)), _ACCELERATOR_RESCUES)
+        order = jnp.nonzero(pending, size=size + chunk, fill_value=jnp.argmax(pending))[0]
+
+        def write(i: Array, rows: Array) -> Array:
+            chosen = lax.dynamic_slice_in_dim(order, i * chunk, chunk)
+            return rows.at[chosen].set(run(chosen).rows)
+
+        return lax.fori_loop(0, -(-jnp.sum(pending) // chunk), write, packed.rows)
+
+    return Packed(lax.cond(jnp.any(pending), in_chunks, lambda: packed.rows), packed.layout)
+
+
+def map_chunks(function: Callable[[Any], T], own: Any, job: Job, fields: Fields) -> T:
+    """`vmap(function)(own)`, in chunks that suit these fields, in a form that JAX can transpose."""
+    leaves = jax.tree.leaves(own)
+    if not leaves:
+        return function(own)
+    size, chunk = len(leaves[0]), chunk_size(job, fields, itemsize(fields))
+    if job.policy.may_be_sharded or 1 < size <= chunk:
+        return jax.vmap(function)(own)  # A loop would gather a sharded batch.
+    # A chunk that divides the batch leaves no remainder to compile apart.
+    divisors = (c for c in range(min(size, 2 * chunk), chunk // 2, -1) if size % c == 0)
+    chunk = next(divisors, chunk)
+    # Recomputing each chunk in the backward pass is faster than storing the whole batch's.
+    return lax.map(jax.checkpoint(function), own, batch_size=chunk if chunk > 1 else None)
+
+
+def differentiable_sweep(job: Job, fields: Fields) -> Packed:
+    """`sweep`, for a task that JAX differentiates as it is written."""
+    policy = job.policy.without_kernels()
+    run = _runner(job._replace(policy=policy), fields)
+    own = {name: fields[name] for name in job.task.batch_shapes(fields)}
+    return map_chunks(lambda one: run(one, policy), own, job, fields)

@@ -1,114 +1,142 @@
-"""Solving concrete data from the host: in blocks, on every core, in the data's own precision.
+"""Running concrete data from the host: in blocks, on every core, in the data's own precision.
 
-Blocks have one shape, so a batch of any size reuses one compiled program. The safe solver is
-compiled only if some replication needs it.
+Rows are filled up to a rung of the ladder and blocks have one shape, so data of any size reuses a
+few programs. A rescue is compiled only if some replication needs it.
 """
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._model.problem import Problem, Settings
-from .._numerics import control
-from .._numerics.rows import LARGE
-from .._solvers.catalog import Pass, Solver
-from .chunks import Packed, batch_shapes, bytes_per_replication, chunk_size, sweep
-from .pool import COMPILER_OPTIONS, ONE_CORE_OPTIONS, core_count, in_calling_thread, in_threads
-from .precision import is_traced, on_concrete_data
-from .staging import Feed, staged
+from . import unstable
+from .chunks import chunk_size, sweep
+from .ladder import is_on_ladder, rung
+from .policy import LARGE, Policy, core_count, default_device, default_platform
+from .pool import in_threads
+from .precision import on_concrete_data
+from .programs import program, refuse_if_forked
+from .staging import BatchedField, staged
+from .tasks import N_ROWS, Fields, Job, Packed, Shape, Task
 
-_BLOCK_BYTES = 2**21
+_CPU_BLOCK_BYTES = 2**21  # A millisecond of means, which dwarfs a call and is soon interrupted.
+# Less work than this is done on the CPU, before an accelerator would have received the data.
+_ACCELERATOR_BLOCK_BYTES = 2**26
+_SHARED_WORK = 8  # A shared matrix stays in the cache, so each use costs about an eighth as much.
 
-_sweep, _sweep_on_one_core = (
-    jax.jit(sweep, static_argnums=(0, 1), compiler_options=options)
-    for options in (COMPILER_OPTIONS, ONE_CORE_OPTIONS)
+_on_all_cores, _on_one_core = (
+    program(sweep, compiler_options=unstable.compiler_options(one_core))
+    for one_core in (False, True)
 )
+_on_accelerator = program(sweep)
 
 
-def is_off_host(array: Any) -> bool:
-    """Whether the array is traced, or lives anywhere but in one CPU device's memory."""
-    if not isinstance(array, jax.Array):
-        return False
-    return is_traced(array) or [device.platform for device in array.devices()] != ["cpu"]
+class _Batch:
+    """Concrete fields, with the rung that their rows are filled up to."""
+
+    def __init__(self, task: Task, fields: Fields) -> None:
+        shapes = task.batch_shapes(fields)
+        self.shape: Shape = np.broadcast_shapes(*shapes.values()) if shapes else ()
+        self.size = math.prod(self.shape)
+        self.batched = [name for name, shape in shapes.items() if math.prod(shape) > 1]
+        for name in shapes.keys() - self.batched:
+            fields[name] = fields[name].reshape(task.core_shape(name, fields[name]))
+        n, width = task.size(fields)
+        self.length = rung(n, width, self.size)
+        self.values = self.length * width
+        if is_on_ladder(n, width):
+            fields.setdefault(N_ROWS, np.asarray(n, np.int32))
+        self.fields = fields
 
 
-def _is_long(problem: Problem) -> bool:
-    return math.prod(problem.size) > LARGE
+def _device_for(task: Task, batch: _Batch, dtype: np.dtype) -> Any:
+    platform, chosen = default_platform(), default_device()
+    work = batch.size * batch.values * dtype.itemsize * task.effort
+    if platform != "cpu" and (chosen is not None or work >= _ACCELERATOR_BLOCK_BYTES):
+        return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=platform)[0]
+    if batch.size > 1 or (batch.values <= LARGE and task.effort == 1):
+        return unstable.synchronous_cpu()
+    refuse_if_forked()
+    return jax.local_devices(backend="cpu")[0]  # Only a call on another thread can be interrupted.
 
 
-def _solve_blocks(
-    step: Pass,
-    settings: Settings,
-    problem: Problem,
-    batch: tuple[int, ...],
-    dtype: np.dtype,
-    chosen: np.ndarray | None,
-) -> Packed:
-    """Solve the whole batch, or the `chosen` positions of it, as rows of one NumPy array."""
-    size = math.prod(batch) if chosen is None else len(chosen)
-    chunk = chunk_size(step, problem, dtype.itemsize)
-    own_bytes, shared_bytes = bytes_per_replication(problem, dtype.itemsize)
-    if control.on_cpu():
-        capacity = chunk * max(1, max(_BLOCK_BYTES, shared_bytes) // (own_bytes * chunk))
-        # Smaller blocks than fit keep every core busy when the batch is small.
-        length = min(capacity, chunk * -(-size // (chunk * core_count())))
-        threads = min(core_count(), -(-size // length))
-    else:
-        capacity = length = min(chunk, 1 << (size - 1).bit_length())
-        threads = 1
-    edges = [*range(0, size, length), size]
-    if chosen is None and chunk < capacity < size - 2 * chunk:
+def _capacity(job: Job, fields: Fields, dtype: np.dtype) -> tuple[int, int]:
+    """The replications in a chunk, and the most in a block."""
+    own, shared = job.task.footprint(fields)
+    if not job.policy.on_cpu:
+        most = max(1, _ACCELERATOR_BLOCK_BYTES // (own * dtype.itemsize))
+        return most, most
+    chunk = chunk_size(job, fields, dtype.itemsize)
+    work = (own + shared // _SHARED_WORK) * dtype.itemsize * job.task.effort
+    return chunk, chunk * max(1, _CPU_BLOCK_BYTES // (work * chunk))
+
+
+def _block_edges(size: int, chunk: int, capacity: int, threads: int) -> list[int]:
+    if size > capacity + 2 * chunk:
         # The array's two ends cannot be read in place, so they make small blocks.
-        edges = [0, *range(chunk, size - chunk, length), size - chunk, size]
-    blocks: dict[int, Packed] = {}
-    run = _sweep if _is_long(problem) else _sweep_on_one_core
-
-    def work(spans: Iterator[tuple[int, int]]) -> None:
-        feeds = {}
-        for name, own in batch_shapes(problem).items():
-            value = getattr(problem, name)
-            feeds[name] = Feed(value, value.shape[len(own) :], batch, dtype, capacity, chunk)
-        for start, stop in spans:
-            count, part = stop - start, slice(start, stop)
-            block = {k: v.block(part if chosen is None else chosen[part]) for k, v in feeds.items()}
-            solved = run(step, settings, problem._replace(**block), np.int32(count))
-            blocks[start] = Packed(np.asarray(solved.rows)[:count], solved.layout)
-
-    in_threads(work, itertools.pairwise(edges), threads)
-    rows = np.concatenate([blocks[start].rows for start in sorted(blocks)])
-    return Packed(rows, blocks[0].layout)
+        return [0, *range(chunk, size - chunk, capacity), size - chunk, size]
+    # Smaller blocks than fit keep every core busy when the batch is small.
+    return [*range(0, size, min(capacity, chunk * -(-size // (chunk * threads)))), size]
 
 
-def solve_on_host(solver: Solver, settings: Settings, problem: Problem, dtype: np.dtype) -> Packed:
-    """Solve a problem of concrete arrays of any numeric type, in `dtype`."""
-    shapes = batch_shapes(problem)
-    batch = np.broadcast_shapes(*shapes.values()) if shapes else ()
+def _run(
+    task: Task, settings: Hashable, batch: _Batch, dtype: np.dtype, chosen: np.ndarray | None
+) -> Packed:
+    """The results of the whole batch, or of its `chosen` positions, as rows of one NumPy array."""
+    device = _device_for(task, batch, dtype)
+    job = Job(task, settings, Policy.on_one_device(device.platform))
+    run = _on_one_core if job.policy.on_cpu else _on_accelerator
+    if job.policy.on_cpu and batch.values > LARGE and core_count() > batch.size:
+        run = _on_all_cores
 
-    def ready(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-        value, own = np.asarray(value), shapes.get(name)
-        if own is None:
-            return staged(value, dtype)
-        return (
-            value if math.prod(own) > 1 else staged(value.reshape(value.shape[len(own) :]), dtype)
-        )
+    shared, batched = {}, {}
+    for name, value in batch.fields.items():
+        own_dtype = task.dtype_of(name, value, dtype)
+        length = batch.length if task.has_rows(name) else None
+        if name in batch.batched:
+            core = task.core_shape(name, value)
+            batched[name] = BatchedField(value, core, batch.shape, own_dtype, length)
+        else:
+            shared[name] = staged(value, length, own_dtype) if length else value.astype(own_dtype)
 
-    def solve(step: Pass, dtype: np.dtype, chosen: np.ndarray | None = None) -> Packed:
-        fields = zip(problem._fields, problem, strict=True)
-        given = Problem(*[v if v is None else ready(name, v, dtype) for name, v in fields])
-        if math.prod(batch) > 1:
-            return _solve_blocks(step, settings, given, batch, dtype, chosen)
-        solved = _sweep(step, settings, given)
-        return Packed(np.array(solved.rows)[None], solved.layout)
+    def call(*arguments: Any) -> Packed:
+        with on_concrete_data(), jax.default_device(device):
+            packed = run(job, *arguments)
+        return Packed(np.asarray(packed.rows), packed.layout)
 
-    # Only a fit that another thread runs can be interrupted.
-    with on_concrete_data(), contextlib.nullcontext() if _is_long(problem) else in_calling_thread():
-        packed = solve(solver.first, dtype)
-        if solver.rescue and len(pending := packed.uncertified().nonzero()[0]):
-            wide = np.dtype(np.float64) if solver.rescue_may_widen else dtype
-            packed.rows[pending] = solve(solver.rescue, wide, pending).rows
-    return Packed(packed.rows.reshape(*batch, -1), packed.layout)
+    if not batched:
+        packed = call(shared)
+        return Packed(packed.rows[None].copy(), packed.layout)
+
+    blank = {name: field.blank() for name, field in batched.items()}
+    chunk, capacity = _capacity(job, shared | blank, dtype)
+
+    def run_block(span: tuple[int, int]) -> Packed:
+        start, stop = span
+        if capacity == 1:
+            position = start if chosen is None else chosen[start]
+            packed = call(shared | {name: field.one(position) for name, field in batched.items()})
+            return Packed(packed.rows[None], packed.layout)
+        positions = slice(start, stop) if chosen is None else chosen[start:stop]
+        block = {name: field.block(positions, capacity) for name, field in batched.items()}
+        packed = call(shared | block, np.int32(stop - start))
+        return Packed(packed.rows[: stop - start], packed.layout)
+
+    threads = job.policy.threads
+    edges = _block_edges(batch.size if chosen is None else len(chosen), chunk, capacity, threads)
+    blocks = list(in_threads(run_block, itertools.pairwise(edges), min(threads, len(edges) - 1)))
+    return Packed(np.concatenate([block.rows for block in blocks]), blocks[0].layout)
+
+
+def run_on_host(task: Task, settings: Hashable, fields: Fields, dtype: np.dtype) -> Packed:
+    """Run concrete fields of any numeric type, in `dtype`."""
+    batch = _Batch(task, {name: np.asarray(value) for name, value in fields.items()})
+    packed = _run(task, settings, batch, dtype, None)
+    while task.rescue and len(pending := packed.pending().nonzero()[0]):
+        task = task.rescue
+        wide = np.dtype(np.float64) if task.widens else dtype
+        packed.rows[pending] = _run(task, settings, batch, wide, pending).rows
+    return Packed(packed.rows.reshape(*batch.shape, -1), packed.layout)

@@ -1,7 +1,7 @@
 """Working through a large job in pieces, so that memory stays flat."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,25 +10,11 @@ import numpy as np
 from jax import lax
 
 from .._numerics import control
-from .pool import core_count, in_calling_thread, in_threads
 
 
 def piece_length(item_bytes: int, cpu_bytes: int = 2**24) -> int:
     """How many items of this size to hold at once."""
     return max(1, (cpu_bytes if control.on_cpu() else 2**29) // max(item_bytes, 1))
-
-
-def _on_every_core(function: Callable[[Any], Any], count: int, length: int) -> list[Any]:
-    """NumPy results for pieces that are filled up to one length, so as to share a compilation."""
-    parts = {}
-
-    def work(starts: Iterator[int]) -> None:
-        for start in starts:
-            parts[start] = function(np.minimum(np.arange(start, start + length), count - 1))
-
-    with in_calling_thread():
-        in_threads(work, range(0, count, length), core_count() if control.on_cpu() else 1)
-    return [parts[start] for start in sorted(parts)]
 
 
 def in_pieces(
@@ -41,12 +27,7 @@ def in_pieces(
     if count <= length:
         return function(xp.arange(count))
     if xp is np:
-        if threaded:
-            parts = _on_every_core(function, count, length)
-        else:
-            parts = [
-                function(np.arange(i, min(i + length, count))) for i in range(0, count, length)
-            ]
+        parts = [function(np.arange(i, min(i + length, count))) for i in range(0, count, length)]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
     n_pieces = -(-count // length)
     length = -(-count // n_pieces)

@@ -1,66 +1,64 @@
-"""The threads that run compiled programs for the host, and the device that they run them on."""
+"""The one thread pool. Unlike the standard library's, it works while Python is shutting down."""
 
-import concurrent.futures
+import collections
 import contextlib
-import functools
-import os
+import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from typing import TypeVar
 
-import jax
+S = TypeVar("S")
+T = TypeVar("T")
 
-from .._numerics import control
-from .precision import on_concrete_data
-
-# Samplers and kernels are arithmetic, which the widest vectors speed up by half.
-COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 11):
-    COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False  # It compiles in 60% of the time.
+_AHEAD = 4  # Results that each thread may finish before the first is taken, which bounds memory.
 
 
-# For a program that each core runs by itself.
-ONE_CORE_OPTIONS = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+def in_threads(function: Callable[[S], T], items: Iterable[S], threads: int) -> Iterator[T]:
+    """`map(function, items)`, on this many threads, of which the caller's is one.
 
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _synchronous_cpu() -> Any:
-    if not control.on_one_tested_cpu():
-        return None
-    from jaxlib import xla_client
-
-    client: Any = xla_client.make_cpu_client(asynchronous=False)
-    return client.devices()[0]
-
-
-def in_calling_thread() -> contextlib.AbstractContextManager[Any]:
-    """A scope where programs run in the thread that calls them. Results must leave it as NumPy.
-
-    JAX's own CPU device hands each call to another thread, which costs more than a small fit.
+    The caller's thread draws the items, a few ahead of the results. JAX's scopes, such as
+    `jax.enable_x64`, belong to a thread, so `function` must open its own.
     """
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.default_device(chosen or _synchronous_cpu())
+    waiting: queue.SimpleQueue[tuple[S, Future[T]] | None] = queue.SimpleQueue()
+    results: collections.deque[Future[T]] = collections.deque()
+    helpers: list[threading.Thread] = []
 
+    def run(job: tuple[S, Future[T]] | None) -> bool:
+        if job is not None and job[1].set_running_or_notify_cancel():
+            try:
+                job[1].set_result(function(job[0]))
+            except Exception as error:
+                job[1].set_exception(error)
+        return job is not None
 
-def in_threads(work: Callable[[Iterator[Any]], None], tasks: Iterable[Any], threads: int) -> None:
-    """Run `work` in several threads, each drawing on the same tasks."""
-    queue = iter(list(tasks))
-    if threads <= 1:
-        return work(queue)
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    def help_out() -> None:
+        while run(waiting.get()):
+            pass
 
-    def helper() -> None:
-        with jax.default_device(device), on_concrete_data():
-            work(queue)
+    def first_result() -> T:
+        with contextlib.suppress(queue.Empty):
+            while not results[0].done():
+                run(waiting.get_nowait())
+        return results.popleft().result()
 
-    with concurrent.futures.ThreadPoolExecutor(threads - 1) as pool:
-        helpers = [pool.submit(helper) for _ in range(threads - 1)]
-        try:
-            work(queue)
-        finally:
-            list(queue)  # After an interrupt, the helpers stop at once.
-        for future in helpers:
-            future.result()
+    try:
+        for item in items:
+            results.append(Future())
+            waiting.put((item, results[-1]))
+            if len(helpers) < threads - 1:
+                helper = threading.Thread(target=help_out, daemon=True)
+                with contextlib.suppress(RuntimeError):  # At exit, Python 3.12 starts no thread.
+                    helper.start()
+                    helpers.append(helper)
+            if len(results) >= _AHEAD * threads:
+                yield first_result()
+        while results:
+            yield first_result()
+    finally:
+        for result in results:  # After an error or an interrupt, only what has started is finished.
+            result.cancel()
+        for _ in helpers:
+            waiting.put(None)
+        for helper in helpers:
+            helper.join()

@@ -1,12 +1,16 @@
 """The rule that precision follows the input, whatever JAX's x64 flag says."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from . import unstable
+from .ladder import fill, rung
 
 AnyArray = Any  # An array of NumPy or of JAX. The two have no common type that does arithmetic.
 
@@ -35,8 +39,35 @@ def jax_dtype(*arrays: Any) -> np.dtype:
 @contextlib.contextmanager
 def on_concrete_data() -> Iterator[None]:
     """A scope where float64 stays float64 and jitted calls run at once, even inside a trace."""
-    with jax.enable_x64(True), jax.core.eval_context():
+    with jax.enable_x64(True), unstable.outside_traces():
         yield
+
+
+def _on_ladder(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    """An elementwise `function` of NumPy arrays, through one program for each rung of sizes."""
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    size = math.prod(shape)
+    if size == 0:
+        return np.empty(shape, arrays[0].dtype)
+    flat = [
+        fill(np.empty(rung(size), v.dtype), np.broadcast_to(v, shape).ravel()) if v.ndim else v
+        for v in arrays
+    ]
+    with on_concrete_data(), jax.default_device(unstable.synchronous_cpu()):
+        return np.asarray(function(*flat)).reshape(-1)[:size].reshape(shape).copy()[()]
+
+
+def elementwise(function: Callable[..., Any], *values: Any) -> AnyArray:
+    """Call `function` on floats of one type: NumPy in gives NumPy out, and JAX in gives JAX out.
+
+    The arrays among `values` set the type, and Python scalars take it.
+    """
+    held = [v if isinstance(v, jax.Array | int | float) else np.asarray(v) for v in values]
+    arrays = [v for v in held if isinstance(v, jax.Array | np.ndarray | np.generic)]
+    if namespace(*arrays) is jnp:
+        return function(*(jnp.asarray(v, jax_dtype(*arrays)) for v in held))
+    dtype = host_dtype(*arrays) if arrays else np.dtype(np.float64)
+    return _on_ladder(function, *(np.asarray(v, dtype) for v in held))
 
 
 def call_in_input_precision(function: Callable[..., Any], *values: Any, options: Any = ()) -> Any:

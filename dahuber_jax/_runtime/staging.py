@@ -2,20 +2,20 @@
 
 import gc
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from .._numerics import control
-from .._numerics.rows import LARGE
-from .chunks import Window
-from .pool import core_count, in_threads
+from .chunks import Strided
+from .ladder import fill
+from .policy import LARGE, core_count
+from .pool import in_threads
+from .tasks import Shape
 
 _ALIGNMENT = 64  # JAX reads a CPU array in place only at this alignment.
+_SMALL = 2**13  # JAX copies this many values sooner than they can be aligned.
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
@@ -26,64 +26,74 @@ def _is_plain(value: np.ndarray, dtype: np.dtype) -> bool:
     return value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned
 
 
-def staged(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`value` as JAX can take it fastest. NumPy copies large arrays several times faster."""
-    if value.size <= LARGE // 8 or not control.on_cpu():
-        return np.asarray(value, dtype)
-    if _is_plain(value, dtype) and value.ctypes.data % _ALIGNMENT == 0:
-        return value
-    if value.size > LARGE:
-        gc.collect(0)  # JAX lets go of the last call's copy only at a collection.
-    result = aligned_empty(value.shape, dtype)
-    step = max(1, len(value) * LARGE // value.size)
+def staged(rows: np.ndarray, length: int, dtype: np.dtype) -> np.ndarray:
+    """One replication's rows, filled up to `length`, as JAX can take them fastest."""
+    shape = (length, *rows.shape[1:])
+    if rows.size <= _SMALL:
+        return fill(np.empty(shape, dtype), rows)
+    if len(rows) == length and _is_plain(rows, dtype) and rows.ctypes.data % _ALIGNMENT == 0:
+        return rows
+    if rows.size <= LARGE:
+        return fill(aligned_empty(shape, dtype), rows)
+    gc.collect(0)  # JAX lets go of the last call's copy only at a collection.
+    result, step = aligned_empty(shape, dtype), max(1, len(rows) * LARGE // rows.size)
 
-    def copy(starts: Iterator[int]) -> None:
-        for start in starts:
-            result[start : start + step] = value[start : start + step]
+    def copy(start: int) -> None:
+        result[: len(rows)][start : start + step] = rows[start : start + step]
 
-    in_threads(copy, range(0, len(value), step), min(core_count(), value.size // LARGE))
+    list(in_threads(copy, range(0, len(rows), step), core_count()))
+    result[len(rows) :] = rows[0]
     return result
 
 
-class Feed:
-    """One thread's supply of a batched field, in blocks of `capacity` replications.
+class BatchedField:
+    """A field of a batch, from which blocks of one shape are cut.
 
-    A block of several chunks is a `Window`, which can lie in the caller's own array.
+    Attributes:
+        length: the rung of its rows, or `None` if it has none.
     """
 
     def __init__(
-        self,
-        value: np.ndarray,
-        core: tuple[int, ...],
-        batch: tuple[int, ...],
-        dtype: np.dtype,
-        capacity: int,
-        chunk: int,
+        self, value: np.ndarray, core: Shape, batch: Shape, dtype: np.dtype, length: int | None
     ) -> None:
-        self.batch, self.chunk, self.shape = batch, chunk, (capacity, *core)
+        self.core, self.batch, self.dtype, self.length = core, batch, dtype, length
         self.whole = np.broadcast_to(value, batch + core)
         if self.whole.flags.c_contiguous:
-            self.whole = self.whole.reshape(-1, *core)
-        self.is_flat = self.whole.ndim == len(self.shape)
-        self.source = self.whole.reshape(-1) if _is_plain(self.whole, dtype) else None
-        self.address = self.whole.ctypes.data
-        self.buffer = aligned_empty((math.prod(self.shape) + _ALIGNMENT,), dtype)
+            self.whole = self.whole.reshape(math.prod(batch), *core)
+        self.flat = self.whole.reshape(-1) if _is_plain(self.whole, dtype) else None
 
-    def block(self, positions: slice | np.ndarray) -> Any:
-        """The replications at these positions of the flattened batch, and then filler."""
-        is_window = self.shape[0] > self.chunk
-        if is_window and self.source is not None and isinstance(positions, slice):
-            size, length = math.prod(self.shape[1:]), len(self.buffer)
-            start = min(positions.start * size, len(self.source) - length)
-            itemsize = self.source.itemsize
-            start -= (self.address + start * itemsize) % _ALIGNMENT // itemsize
-            # Every chunk is read whole, even past the last position.
-            stop = positions.stop + (positions.start - positions.stop) % self.chunk
-            if start >= 0 and stop * size <= start + length:
-                offset = np.int32(positions.start * size - start)
-                return Window(self.source[start : start + length], offset, self.shape)
-        at = positions if self.is_flat else np.unravel_index(np.r_[positions], self.batch)
-        values, rows = self.whole[at], self.buffer[:-_ALIGNMENT].reshape(self.shape)
-        rows[: len(values)] = values
-        rows[len(values) : -(-len(values) // self.chunk) * self.chunk] = rows[0]
-        return Window(self.buffer, np.int32(0), self.shape) if is_window else rows
+    def _at(self, positions: int | slice | np.ndarray) -> np.ndarray:
+        if self.whole.ndim == len(self.core) + 1:
+            return self.whole[positions]
+        listed = np.r_[positions] if isinstance(positions, slice) else positions
+        return self.whole[np.unravel_index(listed, self.batch)]
+
+    def blank(self) -> np.ndarray:
+        """A stand-in with the shape of a block of one."""
+        core = self.core if self.length is None else (self.length, *self.core[1:])
+        return np.broadcast_to(np.zeros((), self.dtype), (1, *core))
+
+    def one(self, position: int) -> np.ndarray:
+        """The replication at this position of the flattened batch."""
+        if self.length is None:
+            return np.asarray(self._at(position), self.dtype)
+        return staged(self._at(position), self.length, self.dtype)
+
+    def block(self, positions: slice | np.ndarray, capacity: int) -> np.ndarray | Strided:
+        """The replications at these positions, in room for `capacity`. Rows are read in place."""
+        if self.length is None:
+            return fill(np.empty((capacity, *self.core), self.dtype), self._at(positions))
+        shape, stride = (capacity, self.length, *self.core[1:]), math.prod(self.core)
+        room = math.prod(shape) + _ALIGNMENT
+        if self.flat is not None and isinstance(positions, slice):
+            first, itemsize = positions.start * stride, self.dtype.itemsize
+            start = min(first, len(self.flat) - room)
+            start -= (self.flat.ctypes.data + start * itemsize) % _ALIGNMENT // itemsize
+            # A replication is read up to its rung, so the last one needs room beyond it.
+            stop = (positions.stop - 1) * stride + math.prod(shape[1:])
+            if start >= 0 and stop <= start + room:
+                steps = np.array([first - start, stride], np.int32)
+                return Strided(self.flat[start : start + room], steps, shape)
+        values, copy = self._at(positions), aligned_empty((room,), self.dtype)
+        copy[: values.size].reshape(values.shape)[...] = values
+        return Strided(copy, np.array([0, stride], np.int32), shape)

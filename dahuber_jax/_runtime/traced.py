@@ -1,174 +1,150 @@
-"""Solving inside a JAX program: under the caller's `jit`, `vmap` and `grad`, or on a device."""
+"""Running inside a JAX program: under the caller's `jit`, `vmap` and `grad`, or on a device."""
 
 import functools
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._model.problem import AXES, Problem, Settings, Solution
-from .._numerics import control
-from .._solvers.catalog import Solver
-from .._solvers.derivatives import normalized_tangent
-from .chunks import Packed, batch_shapes, batched_fields, chunk_size, chunk_solver, sweep
-from .host import is_off_host, solve_on_host
-
-_ACCELERATOR_RESCUES = 4096
+from .chunks import differentiable_sweep, itemsize, map_chunks, rescued, sweep
+from .host import run_on_host
+from .meshes import on_each_device, with_automatic_axes
+from .policy import is_off_host, policy_for
+from .programs import program
+from .tasks import Fields, Job, Packed, Task
 
 
-def _rescue(solver: Solver, settings: Settings, problem: Problem, packed: Packed) -> Packed:
-    """Solve again, safely, the replications that the first pass left uncertified."""
-    assert solver.rescue is not None
-    rescue, fields = solver.rescue, batched_fields(problem)
-    pending = packed.uncertified()
-
-    def in_groups() -> Array:
-        solve = chunk_solver(rescue, settings, problem)
-        if not fields:
-            return solve({}).rows
-        size = len(pending)
-        group = min(
-            size, chunk_size(rescue, problem, problem.y.dtype.itemsize), _ACCELERATOR_RESCUES
-        )
-        order = jnp.nonzero(pending, size=size + group, fill_value=jnp.argmax(pending))[0]
-
-        def solve_group(i: Array, rows: Array) -> Array:
-            chosen = lax.dynamic_slice_in_dim(order, i * group, group)
-            return rows.at[chosen].set(solve({k: v[chosen] for k, v in fields.items()}).rows)
-
-        return lax.fori_loop(0, -(-jnp.sum(pending) // group), solve_group, packed.rows)
-
-    return Packed(lax.cond(jnp.any(pending), in_groups, lambda: packed.rows), packed.layout)
-
-
-def _over_batch_axes(solve_flat: Any, problem: Problem) -> Packed:
-    """Apply `solve_flat`, which takes at most one batch axis, to any that broadcast."""
-    shapes = batch_shapes(problem)
+def _over_batch_axes(run_flat: Callable[[Job, Fields], Packed], job: Job, fields: Fields) -> Packed:
+    """Apply `run_flat`, which takes at most one batch axis, to any that broadcast."""
+    task, shapes = job.task, job.task.batch_shapes(fields)
     batch = jnp.broadcast_shapes(*shapes.values())
     if not batch:
-        return solve_flat(problem)
+        return run_flat(job, fields)
     size = math.prod(batch)
     if size == 0:
         raise ValueError(f"There is nothing to fit: the batch has shape {batch}.")
 
-    def core(name: str) -> tuple[int, ...]:
-        return getattr(problem, name).shape[len(shapes[name]) :]
+    if any(len(task.axes[name]) > 1 and 1 < math.prod(shapes[name]) < size for name in shapes):
+        # Broadcasting a matrix would copy it, so loop over the first axis instead.
+        leading = {name: fields[name] for name in shapes if len(shapes[name]) == len(batch)}
+        looped = {name: value for name, value in leading.items() if len(value) == batch[0]}
+        rest = fields | {name: value[0] for name, value in leading.items()}
+        return lax.map(lambda part: _over_batch_axes(run_flat, job, rest | part), looped)
 
-    if "X" in shapes and 1 < math.prod(shapes["X"]) < size:
-        # Broadcasting X would copy it, so loop over the first axis instead.
-        looped, constant = {}, {}
-        for name, shape in shapes.items():
-            if len(shape) == len(batch):
-                value = getattr(problem, name)
-                if shape[0] == batch[0]:
-                    looped[name] = value
-                else:
-                    constant[name] = value[0]
-        rest = problem._replace(**constant)
-        return lax.map(lambda part: _over_batch_axes(solve_flat, rest._replace(**part)), looped)
-
-    flat = {}
+    flat = dict(fields)
     for name, shape in shapes.items():
-        value = getattr(problem, name)
+        core = task.core_shape(name, fields[name])
         if math.prod(shape) == 1 and size != 1:
-            flat[name] = value.reshape(core(name))
+            flat[name] = fields[name].reshape(core)
         else:
-            flat[name] = jnp.broadcast_to(value, batch + core(name)).reshape(size, *core(name))
-    packed = solve_flat(problem._replace(**flat))
+            flat[name] = jnp.broadcast_to(fields[name], batch + core).reshape(size, *core)
+    packed = run_flat(job, flat)
     return Packed(packed.rows.reshape(*batch, packed.rows.shape[-1]), packed.layout)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _solve_flat(solver: Solver, settings: Settings, problem: Problem) -> Packed:
-    """The values alone. A caller's `vmap` joins the batch, so that it runs in chunks too."""
+def _split(job: Job, fields: Fields) -> tuple[Fields, Fields]:
+    """The batched fields, and the shared ones."""
+    batched = job.task.batch_shapes(fields)
+    return {k: fields[k] for k in batched}, {k: v for k, v in fields.items() if k not in batched}
+
+
+def _with_rescues(job: Job, fields: Fields) -> Packed:
+    task = job.task
+    if task.rescue and task.rescue_is_quick:
+        task = task.rescue
+    packed = sweep(job._replace(task=task), fields)
+    while task.rescue:
+        task = task.rescue
+        packed = rescued(job._replace(task=task), fields, packed)
+    return packed
+
+
+@program
+def _values(job: Job, fields: Fields) -> Packed:
+    """The results of a flat batch. A caller's `vmap` joins it, and so runs in chunks too."""
 
     @jax.custom_batching.custom_vmap
-    def solve(problem: Problem) -> Packed:
-        if solver.rescue and solver.rescue_is_quick:
-            return sweep(solver.rescue, settings, problem)
-        packed = sweep(solver.first, settings, problem)
-        return _rescue(solver, settings, problem, packed) if solver.rescue else packed
+    def run(fields: Fields) -> Packed:
+        return on_each_device(_with_rescues, job, *_split(job, fields))
 
-    @solve.def_vmap
-    def solve_mapped(size: int, mapped: Any, problem: Problem) -> tuple[Packed, Packed]:
-        inner = max(
-            value.ndim - core - is_mapped
-            for value, core, is_mapped in zip(
-                problem, map(len, AXES.values()), mapped[0], strict=True
-            )
-            if value is not None
-        )
-        aligned = [
-            value[:, None] if is_mapped and value.ndim - core <= inner else value
-            for value, core, is_mapped in zip(
-                problem, map(len, AXES.values()), mapped[0], strict=True
-            )
-        ]
-        packed = _over_batch_axes(
-            functools.partial(_solve_flat, solver, settings), Problem(*aligned)
-        )
+    @run.def_vmap
+    def run_mapped(size: int, mapped: Any, fields: Fields) -> tuple[Packed, Packed]:
+        (is_mapped,), axes = mapped, job.task.axes
+        inner = {k: value.ndim - len(axes[k]) - is_mapped[k] for k, value in fields.items()}
+        aligned = {
+            k: value[:, None] if is_mapped[k] and inner[k] < max(inner.values()) else value
+            for k, value in fields.items()
+        }
+        packed = _over_batch_axes(_values, job, aligned)
         return packed, Packed(True, packed.layout)
 
-    return solve(problem)
+    return run(fields)
 
 
-def _tangent_chunk(solver: Solver, problem: Problem, size: int) -> int:
-    """A chunk size near the first pass's. One that divides the batch halves the compilation."""
-    chunk = chunk_size(solver.first, problem, problem.y.dtype.itemsize)
-    divisors = (c for c in range(min(size, 2 * chunk), chunk // 2, -1) if size % c == 0)
-    return size if size <= chunk else next(divisors, chunk) if control.on_cpu() else chunk
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(solver: Solver, settings: Settings, problem: Problem) -> Packed:
-    if any(map(is_off_host, problem)):
-        return _solve_flat(solver, settings, problem)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_own_rule(job: Job, fields: Fields) -> Packed:
+    if any(map(is_off_host, fields.values())):
+        return _values(job, fields)
     # Outside `jit`, derivatives start from concrete values, which the host solves sooner.
-    return jax.tree.map(jnp.asarray, solve_on_host(solver, settings, problem, problem.y.dtype))
+    dtype = jnp.dtype(f"float{8 * itemsize(fields)}")
+    return jax.tree.map(jnp.asarray, run_on_host(job.task, job.settings, fields, dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _tangents(
-    solver: Solver, settings: Settings, problem: Problem, packed: Packed, dots: dict[str, Array]
-) -> Array:
-    fields = batched_fields(problem)
+@program
+def _tangents(job: Job, fields: Fields, packed: Packed, dots: Fields) -> Array:
+    task, settings, policy = job
 
-    def tangent(part: Any) -> Array:
-        own, own_dots, row = part
-        solution = Packed(row, packed.layout).unpack()
-        one, one_dots = normalized_tangent(problem._replace(**own), dots | own_dots)
-        moved = solver.tangent(one, settings, solution, one_dots)
-        return Packed.of(moved, row.dtype).rows
+    def of_all(own: Any, shared: Any) -> Array:
+        def of_one(own: Any) -> Array:
+            assert task.tangent is not None
+            one, one_dots, rows = (mine | common for mine, common in zip(own, shared, strict=True))
+            result = Packed(rows["rows"], packed.layout).unpack()
+            moved = task.tangent(settings, policy.without_kernels(), one, result, one_dots)
+            return Packed.of(moved).rows
 
-    parts = (fields, {name: dots[name] for name in fields if name in dots}, packed.rows)
-    if not fields:
-        return tangent(parts)
-    # Recomputing each chunk in the backward pass is faster than storing the whole batch's.
-    chunk = _tangent_chunk(solver, problem, len(packed.rows))
-    return lax.map(jax.checkpoint(tangent), parts, batch_size=chunk if chunk > 1 else None)
+        return map_chunks(of_one, own, job, fields)
+
+    results = {"rows": packed.rows}
+    parts = [
+        _split(job, fields),
+        _split(job, dots),
+        (results, {}) if packed.rows.ndim > 1 else ({}, results),
+    ]
+    return with_automatic_axes(of_all, *zip(*parts, strict=True))
 
 
-def _differentiable_jvp(solver: Solver, settings: Settings, primals: Any, tangents: Any) -> Any:
-    (problem,), (problem_dot,) = primals, tangents
-    packed = _differentiable(solver, settings, problem)
+def _own_rule(job: Job, primals: Any, tangents: Any) -> tuple[Packed, Packed]:
+    (fields,), (all_dots,) = primals, tangents
+    packed = _by_own_rule(job, fields)
     dots = {
-        name: value
-        for name, value in problem_dot._replace(tol=None, max_iter=None)._asdict().items()
-        if value is not None and not isinstance(value, jax.custom_derivatives.SymbolicZero)
+        name: dot
+        for name, dot in all_dots.items()
+        if not isinstance(dot, jax.custom_derivatives.SymbolicZero)
+        and fields[name].dtype.kind == "f"
     }
-    rows = (
-        _tangents(solver, settings, problem, packed, dots) if dots else jnp.zeros_like(packed.rows)
-    )
+    rows = _tangents(job, fields, packed, dots) if dots else jnp.zeros_like(packed.rows)
     return packed, Packed(rows, packed.layout)
 
 
-_differentiable.defjvp(_differentiable_jvp, symbolic_zeros=True)
+_by_own_rule.defjvp(_own_rule, symbolic_zeros=True)
 
 
-_unpack = jax.jit(Packed.unpack)
+@program
+def _by_autodiff(job: Job, fields: Fields) -> Packed:
+    def run(own: Fields, shared: Fields) -> Packed:
+        return differentiable_sweep(job, own | shared)
+
+    return with_automatic_axes(run, *_split(job, fields))
 
 
-def solve_traced(solver: Solver, settings: Settings, problem: Problem) -> Solution:
-    return _unpack(_over_batch_axes(functools.partial(_differentiable, solver, settings), problem))
+_unpack = program(lambda layout, rows: Packed(rows, layout).unpack())
+
+
+def run_traced(task: Task, settings: Hashable, fields: Fields) -> Any:
+    """The results for fields that are JAX arrays, whose floats have one type."""
+    job = Job(task, settings, policy_for(*fields.values()))
+    packed = _over_batch_axes(_by_own_rule if task.tangent else _by_autodiff, job, fields)
+    return _unpack(packed.layout, packed.rows)

@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from .._numerics import control
-from .._runtime.pool import ONE_CORE_OPTIONS, core_count
+from .._runtime.policy import core_count
+from .._runtime.unstable import compiler_options
 from .replication import Replication
 
 # The first replication of a block, its length, and its results at each point of the grid.
@@ -23,7 +24,9 @@ MOST_PROGRAMS = 32
 
 @functools.lru_cache(MOST_PROGRAMS)
 def _block_runner(program: Replication) -> Any:
-    return jax.jit(functools.partial(program.block), compiler_options=ONE_CORE_OPTIONS)
+    return jax.jit(
+        functools.partial(program.block), compiler_options=compiler_options(one_core=True)
+    )
 
 
 def _block_length(program: Replication, count: int, workers: int) -> int:

@@ -16,9 +16,9 @@ from .._model.equations import Equations, finite_tau
 from .._model.problem import Status
 from .._model.response import Response
 from .._numerics.bracket import Bracket
-from .._numerics.control import choose
 from .._numerics.rows import norm
-from .._runtime import kernels
+from .._runtime.branches import choose
+from .._runtime.kernels import long_code_in_kernel
 
 _PATIENCE = 3
 _STUCK = 16
@@ -160,8 +160,8 @@ class Calibration:
             s.is_mixing, jnp.maximum(1.75 * self.tolerance, self.score_floor), self.tolerance
         )
         now = self._descend(s, enough)
-        in_kernel = kernels.suit_long_code(len(now.r))
-        return kernels.run(lambda: self._judged(s, now, enough), only_if=in_kernel)
+        policy = self.equations.policy
+        return long_code_in_kernel(lambda _: self._judged(s, now, enough), policy, len(now.r))
 
     def _judged(self, s: _Search, now: Progress, enough: Array) -> _Search:
         """The search after a descent: finished, or ready for the next."""

@@ -1,76 +1,105 @@
-"""Each estimator's parts, in the one form that batching and differentiation need."""
+"""Each estimator's solvers and derivative rule, as tasks for the runtime."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .._model.problem import Problem, Settings, Solution
-from .derivatives import automatic_tangent, fit_tangent, path_tangent, truncation_tangent
+import jax.numpy as jnp
+
+from .._model.problem import AXES, REAL_FIELDS, UNCERTIFIED, Problem, Settings, Solution
+from .._runtime.policy import Policy
+from .._runtime.tasks import Fields, Task
+from .derivatives import (
+    automatic_tangent,
+    fit_tangent,
+    normalized_tangent,
+    path_tangent,
+    truncation_tangent,
+)
 from .lasso import Lasso, solve_lasso, standardize
 from .path import solve_automatic, solve_path
 from .quick import factor_design, quick_mean, quick_regression
-from .safe import safe_mean, safe_regression
+from .safe import reveal_rank, safe_mean, safe_regression
 from .truncation import solve_truncation
 
+Tangent = Callable[[Problem, Settings, Solution, Fields], Solution]
 
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    """One way to solve a problem.
+_SEARCH_EFFORT = 64  # A search for τ, or a walk down a path, makes about this many fits' passes.
 
-    Attributes:
-        solve: takes the problem, the settings and, if there is a `prepare`, its result.
-        prepare: the work that depends on X and the weights alone.
-        chunk_bytes: how much data a CPU should solve in lockstep. It is small where replications
-            take very different numbers of steps. At 0 each is alone, and may use kernels.
-        is_kernel: whether a small problem should instead be solved in one kernel.
-        shares_products: whether one product with a shared X serves a whole chunk.
+
+def _task(
+    solve: Callable[..., Solution],
+    prepare: Callable[[Problem, Settings], Any] | None = None,
+    tangent: Tangent | None = None,
+    **tuning: Any,
+) -> Task:
+    """`solve(problem, settings)`, which also takes the result of any `prepare`.
+
+    That is the work which depends on X and the weights alone.
     """
 
-    solve: Callable[..., Solution]
-    prepare: Callable[[Problem, Settings], Any] | None = None
-    chunk_bytes: int = 0
-    is_kernel: bool = False
-    shares_products: bool = False
+    def run(settings: Settings, policy: Policy, fields: Fields, prepared: Any) -> Solution:
+        more = [prepared] if prepare else []
+        return solve(Problem.of(fields).normalized(), settings._replace(policy=policy), *more)
 
+    def run_prepare(settings: Settings, policy: Policy, fields: Fields) -> Any:
+        assert prepare is not None
+        return prepare(Problem.of(fields).normalized(), settings._replace(policy=policy))
 
-@dataclasses.dataclass(frozen=True)
-class Solver:
-    first: Pass
-    tangent: Callable[..., Solution]
-    rescue: Pass | None = None  # Takes over whatever the first pass leaves uncertified.
-    rescue_is_quick: bool = False  # Then a program that must hold the rescue needs nothing else.
-    rescue_may_widen: bool = False  # To float64. Not where the data's rounding decides a rank.
+    def run_tangent(
+        settings: Settings, policy: Policy, fields: Fields, solution: Solution, dots: Fields
+    ) -> Solution:
+        assert tangent is not None
+        problem, dots = normalized_tangent(Problem.of(fields), dots)
+        return tangent(problem, settings._replace(policy=policy), solution, dots)
 
-
-def _alone(solve: Callable[..., Any]) -> Callable[..., Solution]:
-    return lambda problem, settings: Solution(solve(problem, settings))
-
-
-TRUNCATION = Solver(Pass(solve_truncation, chunk_bytes=2**16, is_kernel=True), truncation_tangent)
-MEAN = Solver(
-    Pass(_alone(quick_mean), chunk_bytes=2**16, is_kernel=True),
-    fit_tangent,
-    rescue=Pass(_alone(safe_mean)),
-)
-REGRESSION = Solver(
-    Pass(quick_regression, factor_design, chunk_bytes=2**18, is_kernel=True, shares_products=True),
-    fit_tangent,
-    rescue=Pass(safe_regression),
-)
-
-
-def _penalized(solve: Callable[[Lasso], Solution], tangent: Callable[..., Solution]) -> Solver:
-    def solving(thorough: bool) -> Pass:
-        def solve_prepared(problem: Problem, settings: Settings, prepared: Any) -> Solution:
-            return solve(Lasso.of(problem, settings, prepared, thorough))
-
-        return Pass(solve_prepared, standardize, chunk_bytes=2**12)
-
-    return Solver(
-        solving(False), tangent, solving(True), rescue_is_quick=True, rescue_may_widen=True
+    return Task(
+        run,
+        AXES,
+        REAL_FIELDS,
+        prepare and run_prepare,
+        prepared_from=frozenset({"X", "counts", "weights", "n_rows"}),
+        gave_up=lambda solution: jnp.any(solution.status == UNCERTIFIED),
+        tangent=tangent and run_tangent,
+        **tuning,
     )
 
 
-LASSO = _penalized(solve_lasso, fit_tangent)
-AUTOMATIC_LASSO = _penalized(solve_automatic, automatic_tangent)
-LASSO_PATH = _penalized(solve_path, path_tangent)
+TRUNCATION = _task(solve_truncation, None, truncation_tangent, chunk_bytes=2**16, kernel="all")
+MEAN = _task(
+    lambda problem, settings: Solution(quick_mean(problem, settings)),
+    tangent=fit_tangent,
+    chunk_bytes=2**16,
+    kernel="all",
+    rescue=_task(
+        lambda problem, settings: Solution(safe_mean(problem, settings)),
+        kernel="run",
+        effort=_SEARCH_EFFORT,
+    ),
+)
+REGRESSION = _task(
+    quick_regression,
+    factor_design,
+    fit_tangent,
+    chunk_bytes=2**18,
+    kernel="all",
+    shares_products=True,
+    rescue=_task(safe_regression, reveal_rank, kernel="run", effort=_SEARCH_EFFORT),
+)
+
+
+def _penalized(solve: Callable[[Lasso], Solution], tangent: Tangent, effort: int) -> Task:
+    def solving(thorough: bool) -> Task:
+        def solve_prepared(problem: Problem, settings: Settings, prepared: Any) -> Solution:
+            return solve(Lasso.of(problem, settings, prepared, thorough))
+
+        return _task(solve_prepared, standardize, tangent, chunk_bytes=2**12, effort=effort)
+
+    # No rank is decided here, so float64 cannot mistake the data's rounding for a direction.
+    thorough = dataclasses.replace(solving(True), effort=_SEARCH_EFFORT, widens=True)
+    return dataclasses.replace(solving(False), rescue=thorough, rescue_is_quick=True)
+
+
+LASSO = _penalized(solve_lasso, fit_tangent, 1)
+AUTOMATIC_LASSO = _penalized(solve_automatic, automatic_tangent, _SEARCH_EFFORT // 4)
+LASSO_PATH = _penalized(solve_path, path_tangent, _SEARCH_EFFORT)

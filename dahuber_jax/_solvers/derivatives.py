@@ -33,7 +33,7 @@ def _push(function: Callable[..., T], problem: Problem, dots: Tangents, *pairs: 
     tangents = (dots, *(pair[1] for pair in pairs))
 
     def of_fields(fields: Tangents, *values: Any) -> T:
-        return function(problem._replace(**fields), *values)
+        return function(Problem.of(problem.fields() | fields), *values)
 
     return jax.jvp(of_fields, primals, tangents)[1]
 
@@ -95,6 +95,7 @@ def _defused(problem: Problem, dots: Tangents, solution: Solution) -> Any:
 
 def normalized_tangent(problem: Problem, dots: Tangents) -> tuple[Problem, Tangents]:
     """`problem.normalized()`, and its tangents. Counts move the weights, through Kish's n."""
+    dots = {name: dot for name, dot in dots.items() if name not in ("tol", "max_iter")}
     varying = dots.keys() | (
         {"weights"} if "counts" in dots and problem.weights is not None else set()
     )

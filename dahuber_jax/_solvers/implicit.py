@@ -12,9 +12,9 @@ from .._model.design import Design, Scaling
 from .._model.equations import Equations
 from .._model.losses import FAR, clip
 from .._model.problem import Problem, Settings, Stage, Status
-from .._numerics.control import when
 from .._numerics.rows import LARGE, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
+from .._runtime.branches import when
 from .lasso import on_working_set, penalty_weights, with_intercept
 from .path import entry_penalty
 from .truncation import clipped_mean

@@ -20,8 +20,8 @@ from .._model.problem import (
     Status,
 )
 from .._model.response import Response
-from .._numerics.control import batch_max
 from .._numerics.rows import LARGE, dot, total
+from .._runtime.branches import batch_max
 from .calibration import Calibrated, Calibration, Progress
 from .proximal import Columns, Descent, Penalty, minimize
 from .safe import intercept_step, without_rounding

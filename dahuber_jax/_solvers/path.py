@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from .._model.losses import Loss
 from .._model.problem import Solution, Status
-from .._numerics.control import choose
 from .._numerics.rows import total
+from .._runtime.branches import choose
 from .calibration import Calibrated, Progress
 from .lasso import Lasso
 

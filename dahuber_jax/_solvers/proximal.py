@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._model.equations import Equations
-from .._numerics.control import choose
 from .._numerics.rows import dot, total
+from .._runtime.branches import choose
 from .descent import damped_curvatures, line_search, newton_direction
 
 _CYCLES = 4

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._model.design import Design
-from .._model.equations import Equations, finite_tau, second_step
+from .._model.equations import Equations, finite_tau, has_enough_rows, second_step
 from .._model.losses import huber
 from .._model.problem import (
     UNCERTIFIED,
@@ -20,7 +20,6 @@ from .._model.problem import (
     Stage,
     Status,
 )
-from .._numerics.control import choose, when
 from .._numerics.rows import (
     count,
     dot,
@@ -31,6 +30,7 @@ from .._numerics.rows import (
     weigh,
 )
 from .._numerics.whitening import cholesky_basis
+from .._runtime.branches import choose, when
 
 _MEAN_PASSES = 12
 _REGRESSION_STEPS = 60
@@ -93,7 +93,7 @@ def _mean_sums(equations: Equations, x: Array, origin: Array, mean: Array, tau: 
             sums["score_squared"] = product_total(score, score, counts)
         return sums
 
-    sums = reduce_rows(of_block, x, equations.counts, equations.scales)
+    sums = reduce_rows(of_block, x, equations.counts, equations.scales, policy=equations.policy)
     # Without scales, or with Huber's loss, some sums follow from the others.
     inside, u = equations.n - sums["outside"], sums["u"]
     implied = {"au": u, "aa": inside, "curvature": inside, "curvature_u": u}
@@ -141,7 +141,7 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
     def moments(y: Array, mass: Array | None) -> tuple[Array, Array]:
         return total(y - origin, mass), product_total(y - origin, y - origin, mass)
 
-    first, second = reduce_rows(moments, x, equations.mass)
+    first, second = reduce_rows(moments, x, equations.mass, policy=settings.policy)
     if problem.tau is None:
         start = jnp.sqrt((second - first * first / n) / z)
     else:
@@ -159,7 +159,9 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
 
     def if_constant() -> Stage:
         """Batches of rare events hold many constant samples, too many for the safe solver."""
-        others = reduce_rows(lambda x: total((x != origin).astype(x.dtype)), x)
+        others = reduce_rows(
+            lambda x: total((x != origin).astype(x.dtype)), x, policy=settings.policy
+        )
         zero, status = jnp.zeros_like(origin), jnp.int32(Status.ZERO_SCALE)
         constant = stage._replace(theta=origin[None], tau=zero, working_tau=zero, status=status)
         return choose((others == 0) & problem.has_valid_options(), constant, stage)
@@ -261,6 +263,7 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
     )
 
     status = _status(problem, end.error, norm(end.theta * column_rms), origin, end.rms)
+    status = jnp.where(has_enough_rows(problem, settings), status, UNCERTIFIED)
     tau = end.tau if problem.tau is None else problem.tau
     first = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps).shifted(origin)
     second = None

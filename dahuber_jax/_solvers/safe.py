@@ -1,33 +1,49 @@
 """The solver for means and regressions that converges from any data: damped Newton steps."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
 from .._model.design import Design, Moments, Scaling
-from .._model.equations import Equations, finite_tau, second_step
+from .._model.equations import Equations, finite_tau, has_enough_rows, second_step
 from .._model.problem import Problem, Settings, Solution, Stage, Status
 from .._model.response import Response
 from .._numerics.rows import dot, largest, norm, total
 from .._numerics.whitening import rank_revealing_basis
-from .._runtime import kernels
+from .._runtime.kernels import long_code_in_kernel
 from .calibration import Calibrated, Calibration, Progress
 from .descent import damped_curvatures, line_search, newton_direction
 
 _MAX_ITER = 500
 
 
-def orthonormal_basis(
-    design: Design, moments: Moments, weights: Array | None
-) -> tuple[Array, Array]:
-    """A basis in which the weighted design is orthonormal, and its rank."""
-    scaling = Scaling.of(moments, design.intercept)
+class ColumnSpace(NamedTuple):
+    """The columns' moments; a basis in which the weighted design is orthonormal; and its rank."""
+
+    moments: Moments
+    basis: Array
+    rank: Array
+
+
+def _revealed(design: Design, moments: Moments, mass: Array | None) -> ColumnSpace:
     if design.width == 1:
-        mass = design.gram(weights)
-        return jnp.where(mass > 0, mass**-0.5, 0), jnp.sign(mass[0, 0])
+        n = design.gram(mass)
+        return ColumnSpace(moments, jnp.where(n > 0, n**-0.5, 0), jnp.sign(n[0, 0]))
     # A column far from 0 was rounded coarsely, which can hide an exact dependence.
+    scaling = Scaling.of(moments, design.intercept)
     offset = jnp.abs(design.center) * scaling.inverse[1:]
     coarseness = jnp.clip(jnp.pad(offset, (1, 0)) / 32, 1, 1e-4 / jnp.finfo(offset.dtype).eps)
-    return rank_revealing_basis(lambda T: design.gram(weights, T), scaling.matrix(), coarseness)
+    basis, rank = rank_revealing_basis(lambda T: design.gram(mass, T), scaling.matrix(), coarseness)
+    return ColumnSpace(moments, basis, rank)
+
+
+def reveal_rank(problem: Problem, settings: Settings) -> ColumnSpace:
+    design = Design.of(problem, settings)
+    moments = long_code_in_kernel(
+        lambda _: design.moments(problem.mass), settings.policy, *problem.size
+    )
+    return _revealed(design, moments, problem.mass)
 
 
 def without_rounding(
@@ -43,16 +59,13 @@ def without_rounding(
 
 
 def _solve(
-    problem: Problem,
-    settings: Settings,
-    design: Design,
-    moments: Moments,
-    basis: Array,
-    rank: Array,
+    problem: Problem, settings: Settings, design: Design, columns: ColumnSpace
 ) -> tuple[Stage, Array]:
     """The stage and its residuals."""
+    moments, basis, rank = columns
     eps = jnp.finfo(problem.y.dtype).eps
     valid = problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation))
+    valid &= has_enough_rows(problem, settings)
     response = Response.of(problem, design.intercept)
     counted = rank
     if settings.penalized:
@@ -119,31 +132,23 @@ def _solve(
 
 
 def safe_mean(problem: Problem, settings: Settings) -> Stage:
-    def solve() -> Stage:
-        design, moments = Design.of_mean(problem.y), Moments(problem.y[:0], problem.y[:0])
-        basis = orthonormal_basis(design, moments, problem.mass)
-        return _solve(problem, settings, design, moments, *basis)[0]
-
-    return kernels.run(solve, only_if=kernels.suit_long_code(*problem.size))
+    design, moments = Design.of_mean(problem.y), Moments(problem.y[:0], problem.y[:0])
+    return _solve(problem, settings, design, _revealed(design, moments, problem.mass))[0]
 
 
 def intercept_step(problem: Problem, settings: Settings, first: Stage, r: Array) -> Stage:
     """The second of two steps: the tuning-free mean of the first step's residuals."""
     # Rows that the first step fitted exactly are ties, whatever rounding is left in them.
     tied = (first.status == Status.ZERO_SCALE) & (jnp.abs(r) <= 4 * first.working_tau)
-    second = safe_mean(second_step(problem, jnp.where(tied, 0, r)), settings)
+    mean = second_step(problem, jnp.where(tied, 0, r))
+    second = long_code_in_kernel(
+        lambda policy: safe_mean(mean, settings._replace(policy=policy)), settings.policy, len(r)
+    )
     return second.shifted(first.theta[0]).voided_unless(first.status != Status.NONFINITE)
 
 
-def safe_regression(problem: Problem, settings: Settings) -> Solution:
-    weights, is_small = problem.mass, kernels.suit_long_code(*problem.size)
-    design = Design.of(problem, settings)
-    moments = kernels.run(lambda: design.moments(weights), only_if=is_small)
-    basis = orthonormal_basis(design, moments, weights)
-
-    def solve() -> Solution:
-        first, r = _solve(problem, settings, design.stored(), moments, *basis)
-        second = intercept_step(problem, settings, first, r) if settings.two_step else None
-        return Solution(first, second, design.center, problem.penalty)
-
-    return kernels.run(solve, only_if=is_small)
+def safe_regression(problem: Problem, settings: Settings, columns: ColumnSpace) -> Solution:
+    design = Design.of(problem, settings).stored()
+    first, r = _solve(problem, settings, design, columns)
+    second = intercept_step(problem, settings, first, r) if settings.two_step else None
+    return Solution(first, second, design.center, problem.penalty)
