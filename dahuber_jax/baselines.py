@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 
 from ._inputs.arrays import nan_filled, rearranged
 from ._inputs.data import Axis, sample_problem
 from ._runtime.precision import AnyArray, host_dtype, is_traced, jax_dtype, namespace
+from ._runtime.programs import program
 
 __all__ = ["catoni_mean", "median_of_means", "trimmed_mean"]
 
@@ -56,7 +56,7 @@ def _estimate(
     return xp.where(is_sound, estimate, np.nan)[..., 0][()]
 
 
-_estimate_in_jax = jax.jit(_estimate, static_argnums=0)
+_estimate_in_jax = program(_estimate)
 
 
 def _run(method: Any, x: Any, axis: Axis, nan_policy: str, *options: AnyArray) -> AnyArray:

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.scipy.special import betaln
 
 from ._inputs.arrays import as_array
-from ._numerics import control
+from ._runtime.branches import stored
 from ._runtime.precision import is_traced
 
 __all__ = [
@@ -89,7 +89,7 @@ def normal(key: Array, shape: Shape, sigma: Any = 1.0, *, dtype: Any = float) ->
         turn = angular + jnp.asarray([[0], [0.25]], angular.dtype)
         return jnp.sqrt(-2 * jnp.log(radial)) * _sine(jnp.abs(2 * (turn - jnp.floor(turn)) - 1))
 
-    draws = control.stored(transformed, after=radial).ravel()[:size].reshape(shape)
+    draws = stored(transformed, after=radial).ravel()[:size].reshape(shape)
     sigma = _parameter("sigma", sigma, lambda v: v >= 0, "0 or more", draws.dtype)
     return jnp.asarray(jnp.broadcast_to(sigma, draws.shape) * draws, jnp.result_type(dtype))
 

@@ -15,7 +15,7 @@ import scipy.stats
 from scipy.special import digamma
 
 import dahuber_jax as dh
-from dahuber_jax._simulation.scheduling import MOST_PROGRAMS
+from dahuber_jax._runtime import programs
 
 from .helpers import ROOT, assert_close, compilations, data, run_python
 
@@ -228,7 +228,7 @@ def test_a_changed_global_gives_the_new_study():
         assert dh.simulate(total, jax.random.key(0), 2)[0] == 2 * (n * value + shift)
 
 
-def test_equal_programs_compile_once_and_few_are_kept():
+def test_equal_programs_compile_once_and_few_are_kept(monkeypatch):
     def live():
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
@@ -240,12 +240,12 @@ def test_equal_programs_compile_once_and_few_are_kept():
     with compilations() as seen:
         run(0)
     assert not seen
-    for value in range(MOST_PROGRAMS):
-        run(value)
+    monkeypatch.setattr(programs, "MOST_PROGRAMS", 4)
+    monkeypatch.setattr(programs._programs, "owners", [])
     before = live()
-    for value in range(1, 9):
-        assert run(-value).item() == -value
-    assert live() <= before
+    for value in range(1, 13):
+        assert run(value).item() == value
+    assert live() <= before + 4
 
 
 def test_lapack_does_not_deadlock():

@@ -179,3 +179,32 @@ def partitioned(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
         return by_device(own, shared)
 
     return call
+
+
+def operations_in(equation: Equation) -> set[str]:
+    """The name of an operation, and those of all that it runs."""
+    programs = [value for value in jax.tree.leaves(equation.params) if hasattr(value, "eqns")]
+    return {e.primitive.name for e in itertools.chain([equation], *map(equations_of, programs))}
+
+
+def body_of(jaxpr: Jaxpr) -> Jaxpr:
+    """The program apart from the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def with_body(closed: Jaxpr, inputs: list[Any], equations: Any, outputs: Any) -> Jaxpr:
+    """A program without constants, made of the variables and operations of `closed`."""
+    body = body_of(closed).replace(constvars=[], invars=inputs, eqns=equations, outvars=outputs)
+    return closed.replace(jaxpr=body, consts=[])
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether an operand is a number written in the program, and not a variable."""
+    return hasattr(atom, "val")
+
+
+def new_variable(shape: Any) -> Any:
+    """Only if `IS_ADMITTED`."""
+    from jax.extend.core import Var
+
+    return Var(shape)

@@ -2,5 +2,15 @@
 
 from .errors import summarize_errors
 from .running import Chunk, simulate, simulate_chunks
+from .studies import Study, study
+from .tables import ErrorTable
 
-__all__ = ["Chunk", "simulate", "simulate_chunks", "summarize_errors"]
+__all__ = [
+    "Chunk",
+    "ErrorTable",
+    "Study",
+    "simulate",
+    "simulate_chunks",
+    "study",
+    "summarize_errors",
+]

@@ -1,5 +1,6 @@
 """What a simulation study reports, each measure with its Monte Carlo standard error."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,17 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .outcomes import Outcome, by_estimator, outcomes
+from .tables import ErrorTable, Row
 
-Row = dict[str, Any]
 Measure = tuple[str, float, float]  # A name, a value and its Monte Carlo standard error.
 
 QUANTILES = (0.5, 0.9, 0.99)
+
+
+def is_measure(name: str) -> bool:
+    """Whether a summary may have a column of this name, apart from its labels."""
+    measures = r"bias|mean_error|rmse|q\d\d[\d.]*|coverage|length|rejection|tpr|fdr"
+    return bool(re.fullmatch(f"n_reps|n_failed|({measures})(_se)?", name))
 
 
 def _mean(name: str, values: Float[np.ndarray, " reps"]) -> Measure:
@@ -87,11 +94,21 @@ def _row(outcome: Outcome, quantiles: Sequence[float]) -> Row:
     return row
 
 
+def _flattened(truths: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    flat: dict[Hashable, Any] = {}
+    for name, truth in truths.items():
+        if isinstance(truth, Mapping):
+            flat |= {f"{name}/{inner}": value for inner, value in _flattened(truth).items()}
+        else:
+            flat[name] = truth
+    return flat
+
+
 def truth_for(name: Hashable, truth: Any) -> Any:
     """One estimator's truth, from a dict by name or from one that all share."""
     if not isinstance(truth, Mapping):
         return truth
-    truths = dict(by_estimator(truth))
+    truths = _flattened(truth)
     while name not in truths and isinstance(name, str) and "/" in name:
         name = name.rpartition("/")[0]
     if name not in truths:
@@ -99,10 +116,23 @@ def truth_for(name: Hashable, truth: Any) -> Any:
     return truths[name]
 
 
+def error_rows(
+    results: Any, truth: Any, axis: int, quantiles: Sequence[float], is_stacked: bool = False
+) -> Iterator[Row]:
+    if axis not in (0, 1):
+        raise ValueError(f"`axis` must be 0, or 1 for results on a grid, not {axis!r}.")
+    if not all(0 <= level <= 1 for level in quantiles):
+        raise ValueError(f"`quantiles` must be between 0 and 1, not {quantiles}.")
+    for name, result in by_estimator(results, is_stacked=is_stacked):
+        for point, outcome in enumerate(outcomes(result, truth_for(name, truth), axis)):
+            labels = {"estimator": name, "point": point if axis else None}
+            yield {k: v for k, v in labels.items() if v is not None} | _row(outcome, quantiles)
+
+
 def summarize_errors(
     estimates: Any, truth: Any = 0.0, *, axis: int = 0, quantiles: Sequence[float] = QUANTILES
-) -> list[Row]:
-    """A study's errors, as rows that `pandas.DataFrame` takes.
+) -> ErrorTable:
+    """A study's errors, as a list of rows with `to_frame()`.
 
     Each row has `n_reps`, `n_failed` and the measures below, each with a Monte Carlo standard error
     such as `rmse_se`. Failed fits, NaN and masked values are counted and left out.
@@ -125,15 +155,4 @@ def summarize_errors(
     >>> row["bias"], row["n_failed"]
     (1.0, 1)
     """
-    if axis not in (0, 1):
-        raise ValueError(f"`axis` must be 0, or 1 for results on a grid, not {axis!r}.")
-    if not all(0 <= level <= 1 for level in quantiles):
-        raise ValueError(f"`quantiles` must be between 0 and 1, not {quantiles}.")
-    rows = []
-    for name, result in by_estimator(estimates):
-        for point, outcome in enumerate(outcomes(result, truth_for(name, truth), axis)):
-            labels = {"estimator": name, "point": point if axis else None}
-            rows.append(
-                {k: v for k, v in labels.items() if v is not None} | _row(outcome, quantiles)
-            )
-    return rows
+    return ErrorTable(error_rows(estimates, truth, axis, quantiles))

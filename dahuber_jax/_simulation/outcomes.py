@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .._inputs.arrays import nan_filled
-from .jaxprs import is_key
+from .fingerprints import is_key
 
 # A result with one of these fields is one estimator's. The first that it has is the estimate.
 _ESTIMATES = ("coef", "estimate", "cov", "mean")
@@ -47,10 +47,17 @@ def _is_one_estimator(result: Any) -> bool:
     return is_fit or "rejected" in fields or fields >= set(_INTERVAL)
 
 
-def by_estimator(results: Any, name: Hashable = None) -> Iterator[tuple[Hashable, Any]]:
-    """Each estimator's name and results. Nested names are joined, as in "outer/inner"."""
+def by_estimator(
+    results: Any, name: Hashable = None, is_stacked: bool = False
+) -> Iterator[tuple[Hashable, Any]]:
+    """Each estimator's name and results. Nested names are joined, as in "outer/inner".
+
+    `is_stacked` says that replications lie within arrays, so that a list's items are estimators.
+    """
     parts = _fields(results)
-    if isinstance(results, tuple) and not parts and not all(map(np.isscalar, results)):
+    if isinstance(results, tuple | list) and not parts and is_stacked:
+        parts = dict(enumerate(results))
+    elif isinstance(results, tuple) and not parts and not all(map(np.isscalar, results)):
         raise ValueError(
             "A tuple of results could hold estimators or replications. Name the estimators in a "
             "dict, or stack the replications in an array."
@@ -58,7 +65,7 @@ def by_estimator(results: Any, name: Hashable = None) -> Iterator[tuple[Hashable
     if parts and not _is_one_estimator(results):
         for key, part in parts.items():
             if part is not None and not (isinstance(part, jax.Array) and is_key(part)):
-                yield from by_estimator(part, key if name is None else f"{name}/{key}")
+                yield from by_estimator(part, key if name is None else f"{name}/{key}", is_stacked)
     else:
         yield name, results
 

@@ -1,85 +1,163 @@
-"""A caller's replication as a traced program, which runs a block of replications in chunks."""
+"""A caller's replication as traced programs, which run a block of replications in chunks."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from .._numerics import control
-from .._runtime.pieces import piece_length
-from .jaxprs import Fingerprint, fingerprint, key_free, one_matrix_at_a_time
+from .._runtime import unstable
+from .._runtime.policy import default_platform
+from .fingerprints import Fingerprint, fingerprint, is_key, key_free
+from .lapack import one_matrix_at_a_time
+from .splitting import Part, split, whole
 
-_CPU_CHUNK_BYTES = 2**18
-_CPU_BLOCK_BYTES = 2**24
+# Bytes of a chunk's largest array. A CPU's fit its cache. An accelerator holds several at once.
+_CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**18, 2**27
+# A CPU's block takes long enough to hide the call. Split programs hold its data in memory.
+_CPU_BLOCK_BYTES, _CPU_SPLIT_BLOCK_BYTES = 2**24, 2**22
 
 
-def _array_bytes(jaxpr: Any) -> Iterator[int]:
-    """The size of each array that a program computes."""
-    for equation in control.equations_of(jaxpr):
-        for variable in equation.outvars:
-            if hasattr(variable.aval, "dtype"):
-                yield math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
+def _bytes(shapes: Iterable[Any]) -> list[int]:
+    """The size of each array; one of 64 bytes costs as much as any smaller."""
+    return [64, *(math.prod(s.shape) * s.dtype.itemsize for s in shapes if hasattr(s, "dtype"))]
+
+
+def _largest_bytes(program: unstable.Jaxpr) -> int:
+    return max(_bytes(v.aval for e in unstable.equations_of(program) for v in e.outvars))
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def as_stored(shape: Any, *leading: int) -> jax.ShapeDtypeStruct:
+    """The shape and type of several such values in NumPy, which holds the data of keys."""
+    stacked = jax.ShapeDtypeStruct((*leading, *shape.shape), shape.dtype)
+    return jax.eval_shape(key_free, stacked) if is_key(shape) else stacked
+
+
+def restored(array: Any, shape: Any) -> Any:
+    return jax.random.wrap_key_data(array, dtype=shape.dtype) if is_key(shape) else array
 
 
 @dataclasses.dataclass(frozen=True)
-class Replication:
-    """The program, apart from the arrays that it closes over, so that it can key a compilation."""
+class Stage:
+    """A program of some shared values and then of one replication's. Equal ones compile once."""
 
-    jaxpr: Any = dataclasses.field(compare=False)
+    program: unstable.Jaxpr = dataclasses.field(compare=False)
     fingerprint: Fingerprint
+    n_own: int  # How many of its inputs belong to one replication.
     chunk: int  # Replications that run in lockstep. Results do not depend on it beyond rounding.
     capacity: int  # The most that one call runs.
+    on_cpu: bool
 
-    @staticmethod
-    def trace(
-        replicate: Callable[..., Any], key: Array, point: tuple[Any, ...], chunk: int | None
-    ) -> tuple["Replication", list[Any], Any]:
-        """The program, the arrays that it closes over, and the shapes of one result."""
-        # JAX would reuse its trace of `replicate` itself, even if it reads a changed global.
-        anew = jax.make_jaxpr(lambda *arguments: replicate(*arguments), return_shape=True)
-        closed, shapes = anew(key, *point)
-        largest = max([64, *_array_bytes(closed.jaxpr)])
-        # A replication holds several arrays of the largest size at once.
-        chunk = chunk or piece_length(largest * (1 if control.on_cpu() else 4), _CPU_CHUNK_BYTES)
-        chunks = max(1, _CPU_BLOCK_BYTES // (largest * chunk)) if control.on_cpu() else 1
-        jaxpr = closed.jaxpr.replace(
-            constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
-        )
-        return Replication(jaxpr, fingerprint(jaxpr), chunk, chunk * chunks), closed.consts, shapes
+    @property
+    def own_shapes(self) -> list[Any]:
+        return list(self.program.in_avals)[-self.n_own :]
 
-    def one(self, constants: list[Any], key: Array, point: Any, index: Array) -> list[Array]:
-        arguments = (jax.random.fold_in(key, index), *jax.tree.leaves(point))
-        return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *arguments)
+    def in_lockstep(self, shared: list[Any], own: list[Array]) -> list[Array]:
+        """Results for the replications on the first axis of `own`."""
 
-    def several(self, constants: list[Any], key: Array, point: Any, indices: Array) -> list[Array]:
-        """The replications with these indices, in lockstep."""
-        one = functools.partial(self.one, constants, key, point)
+        def one(*values: Array) -> list[Array]:
+            values = tuple(map(restored, values, self.own_shapes))
+            return unstable.evaluate(self.program, [], *shared, *values)
 
-        def run(indices: Array) -> list[Array]:
-            if len(indices) == 1:  # Alone, a replication's branches are real branches.
-                return [leaf[None] for leaf in one(indices[0])]
-            return jax.vmap(one)(indices)
+        if len(own[0]) == 1:  # Alone, a replication's branches are real branches.
+            return [leaf[None] for leaf in one(*(values[0] for values in own))]
+        return jax.vmap(one)(*own)
 
-        return one_matrix_at_a_time(run, indices) if control.on_cpu() else run(indices)
+    def safely(self, function: Callable[[], list[Array]]) -> list[Array]:
+        return one_matrix_at_a_time(function) if self.on_cpu else function()
 
-    def block(
-        self, constants: list[Any], key: Array, point: Any, first: Array, count: Array
-    ) -> list[Array]:
-        """Replications `first` onward. The leading `count` rows of each result are filled."""
+    def block(self, shared: list[Any], own: list[Array], count: Array) -> list[Array]:
+        """Results for `capacity` replications, of which the first `count` are computed."""
 
         def fill(i: Array, results: list[Array]) -> list[Array]:
             start = i * jnp.uint32(self.chunk)
-            indices = first + start + jnp.arange(self.chunk, dtype=jnp.uint32)
-            parts = self.several(constants, key, point, indices)
-            pairs = zip(results, map(key_free, parts), strict=True)
-            return [lax.dynamic_update_slice_in_dim(whole, part, start, 0) for whole, part in pairs]
+            rows = [lax.dynamic_slice_in_dim(values, start, self.chunk) for values in own]
+            parts = map(key_free, self.safely(lambda: self.in_lockstep(shared, rows)))
+            pairs = zip(results, parts, strict=True)
+            return [lax.dynamic_update_slice_in_dim(old, new, start, 0) for old, new in pairs]
 
-        outputs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars]
-        plain = [jax.eval_shape(key_free, output) for output in outputs]
-        empty = [jnp.zeros((self.capacity, *leaf.shape), leaf.dtype) for leaf in plain]
+        empty = [jnp.zeros_like(as_stored(s, self.capacity)) for s in self.program.out_avals]
         return lax.fori_loop(jnp.uint32(0), (count + (self.chunk - 1)) // self.chunk, fill, empty)
+
+
+class Replication(NamedTuple):
+    """Stages, of which the first takes a replication's index and each feeds the next.
+
+    Attributes:
+        shared: each stage's shared values. A point of a grid follows those of the first.
+        structure: that of one result.
+        is_split: whether it is laid out to compile soon, rather than to run fastest.
+    """
+
+    stages: tuple[Stage, ...]
+    shared: list[list[Any]]
+    structure: Any
+    is_split: bool
+
+    @property
+    def chunk(self) -> int:
+        return max(stage.chunk for stage in self.stages)
+
+    @property
+    def shapes(self) -> list[Any]:
+        """Those of one result's leaves."""
+        return list(self.stages[-1].program.out_avals)
+
+
+def _traced(replicate: Callable[..., Any], key: Array, point: Any) -> tuple[unstable.Jaxpr, Any]:
+    # JAX would reuse its trace of `replicate` itself, even if it reads a changed global.
+    def anew(key: Array, point: Any, index: Array) -> Any:
+        return replicate(jax.random.fold_in(key, index), *point)
+
+    closed, shapes = jax.make_jaxpr(anew, return_shape=True)(key, point, np.uint32(0))
+    return closed, jax.tree.structure(shapes)
+
+
+def _stage(part: Part, n_own: int, chunk: int, capacity: int) -> Stage:
+    on_cpu = default_platform() == "cpu"
+    return Stage(part.program, fingerprint(part.program), n_own, chunk, capacity, on_cpu)
+
+
+def _chunk(program: unstable.Jaxpr) -> int:
+    room = _CPU_CHUNK_BYTES if default_platform() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+    return max(1, room // _largest_bytes(program))
+
+
+def trace_whole(
+    replicate: Callable[..., Any], key: Array, point: tuple[Any, ...], chunk: int | None
+) -> Replication:
+    """`replicate(key, *point)` as one stage."""
+    closed, structure = _traced(replicate, key, point)
+    (part,), chunk = whole(closed, [key]), chunk or _chunk(closed)
+    room = _CPU_BLOCK_BYTES if default_platform() == "cpu" else 0
+    capacity = chunk * max(1, room // (_largest_bytes(closed) * chunk))
+    return Replication((_stage(part, 1, chunk, capacity),), [part.shared], structure, False)
+
+
+def trace_split(replicate: Callable[[Array], Any], key: Array) -> Replication:
+    """`replicate(key)` as its draws and then its estimators. Chunks divide each other."""
+    closed, structure = _traced(replicate, key, ())
+    parts = split(closed, [key])
+    room = _CPU_SPLIT_BLOCK_BYTES if default_platform() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+    # The last stage alone sets the capacity, so that other draws leave that stage as it is.
+    last = parts[-1].program
+    held = max(*_bytes([*last.in_avals[len(parts[-1].shared) :], *last.out_avals]))
+    capacity = _power_of_two(room // max(held, _largest_bytes(last) // 4))
+    stages = tuple(
+        _stage(
+            part,
+            len(part.program.in_avals) - len(part.shared),
+            min(_power_of_two(_chunk(part.program)), capacity),
+            capacity,
+        )
+        for part in parts
+    )
+    return Replication(stages, [part.shared for part in parts], structure, True)
