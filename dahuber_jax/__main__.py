@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,84 +20,75 @@ NOISES: dict[str, Callable[[Array, int], Array]] = {
 }
 
 
-class Study(NamedTuple):
+class Section(NamedTuple):
     title: str
     n: int
     slopes: np.ndarray | None
     n_reps: int
-    estimators: dict[str, Callable[[Any, Array], Array]]
+    estimators: dict[str, Callable[[Any, Array], Any]]
 
 
-def _result(fit: Any) -> Array:
-    return jnp.where(fit.converged, fit.mean if isinstance(fit, dh.MeanFit) else fit.coef, jnp.nan)
-
-
-def _studies(options: argparse.Namespace) -> list[Study]:
+def _sections(options: argparse.Namespace) -> list[Section]:
     sparse = np.zeros(options.lasso_d)
     sparse[:5] = 3
     return [
-        Study(
+        Section(
             f"Mean of {options.mean_n} values",
             options.mean_n,
             None,
             options.mean_reps,
             {
                 "sample mean": lambda _, y: y.mean(),
-                "huber_mean": lambda _, y: _result(dh.huber_mean(y)),
+                "huber_mean": lambda _, y: dh.huber_mean(y),
             },
         ),
-        Study(
+        Section(
             f"Slopes of a regression, {options.regression_n} × {options.regression_d}",
             options.regression_n,
             np.resize([1.0, -1.0], options.regression_d),
             options.regression_reps,
             {
-                "least squares": lambda X, y: _result(dh.huber_regression(X, y, tau=np.inf)),
-                "one step": lambda X, y: _result(dh.huber_regression(X, y)),
-                "two steps": lambda X, y: _result(dh.huber_regression(X, y, method="two_step")),
+                "least squares": lambda X, y: jnp.linalg.lstsq(X - X.mean(0)[None], y)[0],
+                "one step": dh.huber_regression,
+                "two steps": functools.partial(dh.huber_regression, method="two_step"),
             },
         ),
-        Study(
+        Section(
             f"Slopes of a Lasso, {options.lasso_n} × {options.lasso_d} "
             f"with {np.count_nonzero(sparse)} nonzero, at the automatic penalty",
             options.lasso_n,
             sparse,
             options.lasso_reps,
             {
-                "plain Lasso": lambda X, y: _result(dh.huber_lasso(X, y, tau=np.inf)),
-                "huber_lasso": lambda X, y: _result(dh.huber_lasso(X, y)),
+                "plain Lasso": functools.partial(dh.huber_lasso, tau=np.inf),
+                "huber_lasso": dh.huber_lasso,
             },
         ),
     ]
 
 
-def _errors(study: Study, name: str, key: Array) -> tuple[list[dict[str, Any]], float]:
-    """One estimator's errors under each noise, and its fits per second."""
-
-    def replicate(key: Array, noise: Array) -> Array:
+def _report(section: Section, key: Array) -> None:
+    def replicate(key: Array, noise: str, estimator: str) -> Any:
         design_key, noise_key = jax.random.split(key)
-        draws = [functools.partial(draw, noise_key, study.n) for draw in NOISES.values()]
-        X, y = None, jax.lax.switch(noise, draws)
-        if study.slopes is not None:
-            X = dh.distributions.normal(design_key, (study.n, len(study.slopes)))
-            y = y + 1 + jnp.sum(X * study.slopes[None, :], axis=1)
-        return study.estimators[name](X, y)
+        X, y = None, NOISES[noise](noise_key, section.n)
+        if section.slopes is not None:
+            X = dh.distributions.normal(design_key, (section.n, len(section.slopes)))
+            y = y + 1 + jnp.sum(X * section.slopes[None, :], axis=1)
+        return section.estimators[estimator](X, y)
 
-    run = functools.partial(dh.simulate, replicate, key, grid=np.arange(len(NOISES)))
-    run(1, progress=f"{name}: compiling")
-    start = time.perf_counter()
-    estimates = jax.block_until_ready(run(study.n_reps, progress=name))
-    rate = len(NOISES) * study.n_reps / (time.perf_counter() - start)
-    return dh.summarize_errors(estimates, 0 if study.slopes is None else study.slopes, axis=1), rate
-
-
-def _report(study: Study, key: Array) -> None:
-    print(f"\n{study.title}; {study.n_reps:,} replications")
+    print(f"\n{section.title}; {section.n_reps:,} replications", flush=True)
+    factors = {"noise": NOISES, "estimator": section.estimators}
+    study = dh.study(replicate, key, section.n_reps, factors)
+    table, step = (
+        study.summary(0 if section.slopes is None else section.slopes),
+        len(section.estimators),
+    )
     print(f"{'':14}" + "".join(f"{name:>17}" for name in NOISES) + f"{'failed':>8}{'fits/s':>12}")
-    for name in study.estimators:
-        rows, rate = _errors(study, name, key)
+    for first, name in enumerate(section.estimators):
+        rows, seconds = table[first::step], np.median(study.seconds[first::step])
         cells = "".join(f"{row['rmse']:.3f} ± {row['rmse_se']:.3f}".rjust(17) for row in rows)
-        print(f"{name:14}{cells}{sum(row['n_failed'] for row in rows):8}{rate:12,.0f}", flush=True)
+        failed = sum(row["n_failed"] for row in rows)
+        print(f"{name:14}{cells}{failed:8}{section.n_reps / seconds:12,.0f}")
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -142,8 +132,8 @@ def main(arguments: list[str] | None = None) -> None:
     )
     print(f" on {jax.devices()[0].device_kind}.\nFits per second include drawing the data.")
     with jax.enable_x64(options.precision == "float64"):
-        for study in _studies(options):
-            _report(study, jax.random.key(options.seed))
+        for section in _sections(options):
+            _report(section, jax.random.key(options.seed))
 
 
 if __name__ == "__main__":
