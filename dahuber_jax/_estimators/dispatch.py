@@ -1,5 +1,6 @@
 """The route from checked input to a result: where it is found, in what precision, and as what."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from .._runtime.host import run_on_host
 from .._runtime.policy import Policy, is_off_host
 from .._runtime.precision import AnyArray, host_dtype, jax_dtype
 from .._runtime.programs import program
-from .._runtime.tasks import Fields, Task
+from .._runtime.tasks import Fields, Shape, Task
 from .._runtime.traced import run_traced
 from .._solvers.catalog import TRUNCATION
 from .fits import Fit
@@ -130,16 +131,31 @@ def _centered_for(solution: Solution, dtype: np.dtype) -> Solution:
 
 
 @functools.lru_cache(256)
-def _task_of(function: Callable[..., Any], structure: Any, cores: tuple[int, ...]) -> Task:
+def _task_of(
+    function: Callable[..., Any], quick: Callable[..., Any] | None, structure: Any, cores: Shape
+) -> Task:
     """The leaves of the further arguments become the fields "0", "1" and so on."""
 
-    def run(static: Hashable, policy: Policy, fields: Fields, _: None) -> Any:
+    def call(
+        function: Callable[..., Any], static: Any, policy: Policy, fields: Fields, _: None
+    ) -> Any:
         further = structure.unflatten([fields[str(i)] for i in range(len(cores))])
         problem = Problem.of({name: fields[name] for name in fields.keys() & AXES.keys()})
+        static = static._replace(policy=policy) if hasattr(static, "policy") else static
         return function(static, problem.normalized(), *further)
 
     axes = AXES | {str(i): "k" * core for i, core in enumerate(cores)}
-    return Task(run, axes, REAL_FIELDS, chunk_bytes=2**18)
+    plain = Task(functools.partial(call, function), axes, REAL_FIELDS, chunk_bytes=2**18)
+    if quick is None:
+        return plain
+    return dataclasses.replace(
+        plain,
+        run=functools.partial(call, quick),
+        kernel="all",
+        gave_up=lambda pair: pair[1],
+        rescue=dataclasses.replace(plain, run=lambda *arguments: (plain.run(*arguments), False)),
+        tangent=lambda static, policy, fields, pair, dots: jax.tree.map(jnp.zeros_like, pair),
+    )
 
 
 def for_each_replication(
@@ -148,15 +164,19 @@ def for_each_replication(
     problem: Problem,
     extras: Any = None,
     shared: Any = None,
+    quick: Callable[..., tuple[T, Any]] | None = None,
 ) -> T:
     """`function(static, problem, extras)` for each replication of a batch, stacked.
 
     `function` gets a normalised problem, to which rows of count 0 may have been appended.
 
     Args:
+        static: any hashable. If it is a named tuple with a `policy`, that is filled in.
         extras: a pytree, such as a fit. Its leaves start with the batch axes, and the leaf of
             least rank has no others.
         shared: a pytree whose leaves have no batch axes. If given, it is a fourth argument.
+        quick: a form of `function` that fits a kernel, and also says whether it gave up. Then
+            `function` runs only there, and the result is a constant under `jax.grad`.
     """
     extras = jax.tree.map(
         lambda node: node.unlabelled() if isinstance(node, Fit) else node,
@@ -171,4 +191,5 @@ def for_each_replication(
         for i, leaf in enumerate(leaves)
     }
     route = _Route(problem, fields)
-    return route.delivered(route.run(_task_of(function, structure, tuple(cores)), static, fields))
+    result = route.run(_task_of(function, quick, structure, tuple(cores)), static, fields)
+    return route.delivered(result if quick is None else result[0])

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,7 +19,7 @@ from .._numerics.rows import (
     typical_row,
     weigh,
 )
-from .._runtime.branches import in_any_member, in_branch, when
+from .._runtime.branches import in_any_member, stored, when
 from .._runtime.policy import LARGE, PORTABLE, Policy
 from .problem import Problem, Settings
 
@@ -55,26 +54,33 @@ class Design:
         if problem.X is None:
             return Design.of_mean(problem.y)
         X, intercept = problem.observed(problem.X), settings.fit_intercept
-        center = problem.typical(X) if intercept else jnp.zeros(X.shape[1], X.dtype)
+        center = problem.typical(problem.X) if intercept else jnp.zeros(X.shape[1], X.dtype)
         return Design(X, lax.stop_gradient(center), intercept, settings.policy)
 
     @staticmethod
     def of_mean(y: Array) -> "Design":
         return Design(jnp.zeros((len(y), 0), y.dtype), jnp.zeros(0, y.dtype), True).copied()
 
-    def stored(self) -> "Design":
-        """The design with a centred copy, if it is small, for a solver that reads it many times."""
-        if self.X.size > LARGE:
-            return self
-        if not self._transposed or not self.X.size or not self.policy.streams_rows:
-            return self.copied()
+    @staticmethod
+    def for_many_passes(problem: Problem, settings: Settings) -> "Design":
+        """The design with a centred copy, if it is small. In a kernel its unobserved rows are 0."""
+        design, mass = Design.of(problem, settings), problem.mass
+
+        def column(j: Array) -> Array:
+            values = lax.dynamic_index_in_dim(problem.X, j, 1, keepdims=False) - design.center[j]
+            return values if mass is None else jnp.where(mass != 0, values, 0)
+
+        if design.policy.in_kernel:
+            return dataclasses.replace(
+                design, centered=lax.map(column, jnp.arange(design.width - 1))
+            )
+        if design.X.size > LARGE:
+            return design
+        if not design._transposed or not design.policy.streams_rows:
+            return design.copied()
         # Left alone, XLA transposes again for each product.
-        flat = in_branch(
-            self._centered_end_to_end,
-            jax.ShapeDtypeStruct((self.X.size,), self.X.dtype),
-            self.center,
-        )
-        return dataclasses.replace(self, centered=flat.reshape(self.X.shape[::-1]))
+        flat = stored(lambda: design._centered().ravel(), after=design.center)
+        return dataclasses.replace(design, centered=flat.reshape(design.X.shape[::-1]))
 
     def copied(self) -> "Design":
         return dataclasses.replace(self, centered=self._centered())
@@ -83,11 +89,6 @@ class Design:
         if self._transposed:
             return self.X.T - self.center[:, None]
         return self.X - self.center[None, :]
-
-    def _centered_end_to_end(self) -> Array:
-        if not self.policy.in_kernel:
-            return jnp.ravel(self._centered())
-        return lax.concatenate([self.X[:, j] - self.center[j] for j in range(self.width - 1)], 0)
 
     def with_spread(self, deviation: Array, tolerance: Array) -> "Design":
         """The design, free to skip centring if its offsets cost far less than `tolerance`."""

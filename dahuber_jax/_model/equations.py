@@ -43,7 +43,11 @@ def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
         z = jnp.minimum(size + jnp.log(n), (rows - size) / 2)
     if not _solves_for_z(problem, settings):
         return z
-    events = minority_count(problem.y, problem.observed_counts, rows, z / EVENT_SHARE)
+    # Distinct values show themselves in 8z rows. This is twice that, for z up to d + 16.
+    screened = 16 * (problem.size[1] + 16)
+    events = minority_count(
+        problem.y, problem.observed_counts, rows, z / EVENT_SHARE, problem.is_unweighted, screened
+    )
     return jnp.where((events > 0) & (EVENT_SHARE * events < z), EVENT_SHARE * events, z)
 
 
@@ -84,6 +88,7 @@ class Equations:
     z: Scalar
     fixed_tau: Scalar | None
     by_mad: bool
+    is_unweighted: bool
     policy: Policy
 
     @staticmethod
@@ -100,6 +105,7 @@ class Equations:
             z=jnp.where(z > 0, z, _LEAST_Z),
             fixed_tau=problem.tau,
             by_mad=problem.tau is None and not solves_for_z,
+            is_unweighted=problem.is_unweighted,
             policy=settings.policy,
         )
 
@@ -122,6 +128,20 @@ class Equations:
         """The slopes of `row_scores`."""
         return weigh(self.loss.unit_curvature(self.scaled(u)), self.mass)
 
+    def median(
+        self,
+        x: PerRow,
+        guess: Scalar,
+        spread: Scalar,
+        differentiable: bool = False,
+        rough: Bool[Array, ""] | bool = False,
+    ) -> Scalar:
+        """The weighted median. The arguments are those of `median`."""
+        if self.mass is None or not self.is_unweighted:
+            return median(x, self.mass, guess, spread, differentiable, rough)
+        data = jnp.where(self.mass > 0, x, jnp.inf)
+        return median(data, None, guess, spread, differentiable, rough, self.n)
+
     def implied_tau(
         self,
         r: PerRow,
@@ -140,8 +160,8 @@ class Equations:
             censored = censored_sum(self.scaled(r * (1 / tau)), self.counts)
             return tau * jnp.sqrt(censored / self.z), middle
         # The guesses are those of normal residuals, whose middle half spans about τ.
-        middle = median(r, self.mass, middle, 1.5 * tau, differentiable, rough)
-        mad = median(jnp.abs(r - middle), self.mass, tau / MAD_TO_TAU, tau, differentiable, rough)
+        middle = self.median(r, middle, 1.5 * tau, differentiable, rough)
+        mad = self.median(jnp.abs(r - middle), tau / MAD_TO_TAU, tau, differentiable, rough)
         return MAD_TO_TAU * mad, middle
 
     def tau_step(self, r: PerRow, tau: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
@@ -155,7 +175,7 @@ class Equations:
     def initial_tau(self, r: PerRow, spread: Scalar) -> Scalar:
         """The τ that residuals near 0 would have if they did not move. It may be 0."""
         if self.by_mad:
-            return MAD_TO_TAU * median(jnp.abs(r), self.mass, spread, spread)
+            return MAD_TO_TAU * self.median(jnp.abs(r), spread, spread)
         return find_tau(self.scaled(r), self.z, self.counts, policy=self.policy)[0]
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .._numerics.rows import PerRow, Scalar, count, total, typical_row, weigh
+from .._numerics.rows import PerRow, Scalar, count, smallest, total, typical_row, weigh
 from .._runtime.branches import choose
 from .._runtime.groups import Groups
 from .._runtime.policy import PORTABLE, Policy
@@ -110,13 +110,19 @@ class Problem(NamedTuple):
         """
         counts, weights, n_rows = self.counts, self.weights, self.n_rows
         if n_rows is not None:
-            is_data = jnp.arange(self.size[0], dtype=n_rows.dtype) < n_rows
+            # XLA would store a comparison as bytes, which are slower to apply than floats.
+            is_data = jnp.clip(n_rows - jnp.arange(self.size[0], dtype=n_rows.dtype), 0, 1)
             if counts is not None or weights is not None:
                 n_rows = None
-            counts = is_data.astype(self.dtype) if counts is None else jnp.where(is_data, counts, 0)
+            counts = weigh(is_data.astype(self.dtype), counts)
         if weights is not None:
             weights = kish_scaled(weights, counts)
         return self._replace(counts=counts, weights=weights, n_rows=n_rows)
+
+    @property
+    def is_unweighted(self) -> bool:
+        """Whether every row of a normalised problem counts once, but for any filler."""
+        return self.n_rows is not None or (self.counts is None and self.weights is None)
 
     @property
     def mass(self) -> PerRow | None:
@@ -126,7 +132,7 @@ class Problem(NamedTuple):
     @property
     def n(self) -> Scalar:
         """The total mass. It is the number of observations, or Kish's n under relative weights."""
-        if self.n_rows is not None or self.mass is None:
+        if self.mass is None or self.is_unweighted:
             return jnp.asarray(self.size[0] if self.n_rows is None else self.n_rows, self.dtype)
         return total(self.mass)
 
@@ -148,7 +154,7 @@ class Problem(NamedTuple):
 
     def observed(self, rows: Float[Array, "n *d"]) -> Float[Array, "n *d"]:
         """Rows of mass 0 may hold anything, so this replaces them with a typical one."""
-        if self.mass is None or self.n_rows is not None:
+        if self.mass is None or self.is_unweighted:
             return rows
         is_observed = (self.mass != 0).reshape(-1, *(1,) * (rows.ndim - 1))
         return jnp.where(is_observed, rows, self.typical(rows)[None])
@@ -166,23 +172,21 @@ class Problem(NamedTuple):
 
     def is_valid(self) -> Flag:
         """Whether y and all options are in range. X is checked where it is read."""
-        return _always(jnp.isfinite(self.observed(self.y)), self.y) & self.has_valid_options()
+        valid = jnp.all(jnp.isfinite(self.observed(self.y))) & self.has_valid_options()
+        if self.counts is None or self.is_unweighted:
+            return valid
+        # Fractions of fewer than two observations leave log n without meaning.
+        return valid & ((self.n_observed >= 2) | jnp.all(self.counts == jnp.round(self.counts)))
 
     def has_valid_options(self) -> Flag:
         """Whether the counts, the weights and the numeric options are in range."""
-        valid = self.n_observed >= 1
-        for name, (in_range, _) in RANGES.items():
-            value = getattr(self, name)
-            if value is not None and (name != "counts" or self.n_rows is None):
-                valid &= _always(in_range(value), self.y)
-        if self.counts is not None and self.n_rows is None:
-            # Fractions of fewer than two observations leave log n without meaning.
-            valid &= (self.n_observed >= 2) | _always(self.counts == jnp.round(self.counts), self.y)
+        valid = (self.n_observed >= 1) & (self.n < jnp.inf)
+        for name, value in self.fields().items():
+            if name in RANGES and AXES[name] != "n":
+                valid &= jnp.all(RANGES[name][0](value))
+            elif name in RANGES and not self.is_unweighted:
+                valid &= smallest(value) >= 0
         return valid if self.z is None else valid & (self.z < self.n_observed)
-
-
-def _always(holds: Bool[Array, " *n"], like: Array) -> Flag:
-    return holds if holds.ndim == 0 else total((~holds).astype(like.dtype)) == 0
 
 
 # The trailing axes of each field that belong to one replication: rows, columns or penalties.

@@ -6,6 +6,7 @@ Everything is computed from r/τ, so that no square overflows or underflows.
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._numerics.rows import count, largest, reduce_rows, smallest_positive, total, weigh
@@ -31,6 +32,11 @@ def split_sums(
     return reduce_rows(sums, r, weights, policy=policy)
 
 
+def longest_fall(dtype: np.dtype) -> float:
+    """A factor by which τ may safely fall even if the squares inside ±τ have underflowed."""
+    return float(jnp.finfo(dtype).tiny) ** 0.25
+
+
 def newton_step(
     r: Array, tau: Array, z: Array, weights: Array | None, policy: Policy = PORTABLE
 ) -> tuple[Array, Array]:
@@ -40,8 +46,7 @@ def newton_step(
     never lands below the root.
     """
     inside, outside = split_sums(r, tau, weights, policy)
-    # A bounded fall is safe where the squares inside have underflowed.
-    fall = jnp.finfo(r.dtype).tiny ** 0.25
+    fall = longest_fall(r.dtype)
     return tau * jnp.maximum(jnp.sqrt(inside / (z - outside)), fall), outside < z
 
 

@@ -28,15 +28,23 @@ def minority_count(
     counts: Float[Array, " n"] | None,
     n: Float[Array, ""],
     most: Float[Array, ""],
+    is_filled: bool = False,
+    screened: int | None = None,
 ) -> Float[Array, ""]:
     """How many of the n observations differ from a value that over half of them share.
 
     It is infinite if there is no such value, and may be so if the answer exceeds `most`.
+
+    Args:
+        is_filled: whether the counts are 1, and then 0 on filler that repeats the first row.
+        screened: how many rows should be enough to see that more than `most` differ.
     """
     values, frozen = lax.stop_gradient((y, counts))
     # Of two neighbours that differ, at least one is in the minority. Each row has two neighbours.
-    lighter = None if frozen is None else jnp.minimum(frozen[1:], frozen[:-1])
-    at_least = total((values[1:] != values[:-1]).astype(y.dtype), lighter) / 2
+    head, lighter = values[:screened], None
+    if frozen is not None and not is_filled:
+        lighter = jnp.minimum(frozen[1 : len(head)], frozen[: len(head) - 1])
+    at_least = total((head[1:] != head[:-1]).astype(y.dtype), lighter) / 2
 
     def by_vote() -> Array:
         winner = tally(values, frozen)[0]

@@ -43,10 +43,9 @@ def _split(x: Array, weights: Array | None, pivot: Array) -> list[Array]:
 
 
 def _middle_values(
-    x: Array, weights: Array | None, guess: Array, spread: Array, rough: Array | bool
+    x: Array, weights: Array | None, guess: Array, spread: Array, n: Array, rough: Array | bool
 ) -> Array:
     """The first and last data values in the middle unit of weight."""
-    n = count(x, weights)
     lightest = 1 if weights is None else smallest_positive(weights)
     if weights is not None:
         x = jnp.where(weights > 0, x, jnp.inf)
@@ -107,6 +106,7 @@ def median(
     spread: Array,
     differentiable: bool = False,
     rough: Array | bool = False,
+    n: Array | None = None,
 ) -> Array:
     """The weighted median.
 
@@ -114,8 +114,10 @@ def median(
         guess, spread: affect the speed alone. A guess next to the median costs one pass.
         differentiable: whether the result carries the tangents of x and the weights.
         rough: whether an estimate from a couple of passes will do.
+        n: without weights, how many values are data. The rest must be +∞.
     """
-    ends = _middle_values(*lax.stop_gradient((x, weights, guess, spread)), rough)
+    n = count(x, weights) if n is None else n
+    ends = _middle_values(*lax.stop_gradient((x, weights, guess, spread, n)), rough)
     if differentiable:
         observed = x if weights is None else jnp.where(weights > 0, x, jnp.inf)
         ends = x[_first_equal(observed, ends)]

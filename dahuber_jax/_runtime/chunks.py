@@ -55,8 +55,7 @@ class Strided:
         rows = lax.dynamic_slice_in_dim(self.flat, start, math.prod(core)).reshape(core)
         if n_rows is None:
             return rows
-        is_data = lax.broadcasted_iota(n_rows.dtype, core, 0) < n_rows
-        return jnp.where(is_data, rows, rows[:1])
+        return jnp.where(lax.broadcasted_iota(n_rows.dtype, core, 0) < n_rows, rows, rows[:1])
 
 
 def itemsize(fields: Fields) -> int:
@@ -118,9 +117,10 @@ def _chosen_runner(job: Job, fields: Fields) -> Callable[[Array], Packed]:
     def run_one(index: Array, policy: Policy) -> Packed:
         own = {k: fields[k][index] for k in batched if not isinstance(fields[k], Strided)}
         n_rows = (fields | own).get(N_ROWS)
-        return run(
-            {k: own[k] if k in own else fields[k].at(index, n_rows) for k in batched}, policy
-        )
+        for name in batched.keys() - own.keys():
+            is_left = policy.in_kernel and name in job.task.masked_in_kernel
+            own[name] = fields[name].at(index, None if is_left else n_rows)
+        return run(own, policy)
 
     return lambda indices: _in_lockstep(run_one, indices, job.policy)
 

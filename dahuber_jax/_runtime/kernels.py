@@ -31,13 +31,21 @@ _UNROLLED = 32  # A sum of this few vectors is faster written out than as a loop
 
 def fits(n: int, d: int = 0) -> bool:
     """Whether n rows of d columns were measured to be faster in a kernel. They fit the L2 cache."""
-    return n <= 2**15 and d <= 24 and n * d <= 2**19
+    return n <= 33_000 and d <= 24 and n * d <= 530_000
 
 
 def _product(a: Array, b: Array) -> Array:
     """a @ b, for vectors and matrices."""
+    if a.ndim == b.ndim == 1:
+        return fold((lax.add, a * b))[0]
     if b.ndim == 1:
-        return fold((lax.add, a * jnp.broadcast_to(b, a.shape)))[0]
+
+        def by_rows() -> Array:
+            return fold((lax.add, a * b[None, :]))[0]
+
+        # Outside a branch, XLA would work out a long b again for each row of a.
+        result = jax.ShapeDtypeStruct(a.shape[:1], a.dtype)
+        return in_branch(by_rows, result, b) if len(b) > _UNROLLED and len(a) > 1 else by_rows()
     if a.ndim == 2:
         return lax.map(lambda column: _product(column, a.T), b.T).T
     if len(a) > _UNROLLED:

@@ -83,6 +83,7 @@ REGRESSION = _task(
     fit_tangent,
     chunk_bytes=2**18,
     kernel="all",
+    masked_in_kernel=frozenset({"X"}),
     shares_products=True,
     rescue=_task(safe_regression, reveal_rank, kernel="run", effort=_SEARCH_EFFORT),
 )

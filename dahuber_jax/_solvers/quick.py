@@ -4,80 +4,113 @@ Nearly all data needs only these. The rest is marked `UNCERTIFIED` and goes to t
 so that one hard replication does not hold up its batch.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float, Int
 
 from .._model.design import Design
 from .._model.equations import Equations, finite_tau, has_enough_rows, second_step
 from .._model.losses import huber
-from .._model.problem import (
-    UNCERTIFIED,
-    Problem,
-    Settings,
-    Solution,
-    Stage,
-    Status,
-)
-from .._numerics.rows import (
-    count,
-    dot,
-    norm,
-    product_total,
-    reduce_rows,
-    total,
-    weigh,
-)
+from .._model.problem import UNCERTIFIED, Flag, Problem, Settings, Solution, Stage, Status
+from .._model.tau import longest_fall
+from .._numerics.rows import PerRow, Scalar, dot, norm, product_total, reduce_rows, total, weigh
 from .._numerics.whitening import cholesky_basis
 from .._runtime.branches import choose, when
+from .._runtime.folds import fold
 
+# Limits that 999 in 1,000 heavy-tailed samples stay well within.
 _MEAN_PASSES = 12
 _REGRESSION_STEPS = 60
-_PATIENCE = 5
-_ROUGH_STEPS = 4
-_GROWTH = 1.5
+# A regression gives up after this many steps that each fail to cut its least error by a fifth.
+_PATIENCE, _PROGRESS = 5, 0.8
+_ROUGH_STEPS = 4  # An exact median is wasted while the residuals still move a lot.
+_GROWTH = 1.5  # Of a τ that clips more than z rows, where Newton's step does not exist.
+_LONGEST_STRIDE = 1.8  # Any step below 2 descends, because no curvature exceeds 1.
+_WILD = 16  # y is wild if clipping it cuts τ this many times further than fitting it does.
 
 
-def _status(problem: Problem, error: Array, magnitude: Array, origin: Array, rms: Array) -> Array:
-    """CONVERGED if the error is small, and was measured on residuals well above rounding."""
+def _status(problem: Problem, error: Scalar, size: Scalar, origin: Scalar, rms: Scalar) -> Array:
+    """CONVERGED if the error is small, and was measured on residuals well above rounding.
+
+    Args:
+        size: of the fitted values about the `origin`.
+        rms: of the scores.
+    """
     eps = jnp.finfo(rms.dtype).eps
-    resolved = (eps * magnitude <= problem.tolerance * rms) & (8 * eps * jnp.abs(origin) < rms)
+    resolved = (eps * size <= problem.tolerance * rms) & (8 * eps * jnp.abs(origin) < rms)
+    if not problem.is_unweighted:
+        resolved &= problem.n_observed >= 2  # Below that, the safe solver checks the counts.
     certified = (error <= problem.tolerance) & resolved & problem.has_valid_options()
     return jnp.where(certified, jnp.int32(Status.CONVERGED), jnp.int32(UNCERTIFIED))
 
 
+def _unless_constant(stage: Stage, problem: Problem, origin: Scalar, suspected: Flag) -> Stage:
+    """The zero-scale fit, if every y is `origin`. Batches of rare events hold many such samples."""
+    if problem.tau is not None:
+        return stage
+
+    def checked() -> Stage:
+        zero = jnp.zeros_like(origin)
+        constant = stage._replace(
+            theta=jnp.zeros_like(stage.theta),
+            tau=zero,
+            working_tau=zero,
+            status=jnp.int32(Status.ZERO_SCALE),
+        )
+        holds = jnp.all(problem.observed(problem.y) == origin) & problem.has_valid_options()
+        return choose(holds, constant, stage)
+
+    return when(suspected, checked, stage)
+
+
 class _MeanIterate(NamedTuple):
-    mean: Array  # About the origin.
-    tau: Array
-    error: Array
-    rms: Array  # Of the scores, in the units of x.
-    passes: Array
+    mean: Scalar  # About the origin.
+    tau: Scalar
+    error: Scalar
+    rms: Scalar  # Of the scores, in the units of y.
+    passes: Int[Array, ""]
 
 
 class _MeanSums(NamedTuple):
-    """Sums over the rows, of their scales a and of u = a(x − μ)/τ."""
+    """Sums over the rows, of their scales a and of u = a(y − μ)/τ."""
 
-    outside: Array  # The count of rows with |u| > 1.
-    u: Array  # This and the next three are over the other rows.
-    uu: Array
-    au: Array
-    aa: Array
-    score: Array
-    score_squared: Array
-    curvature: Array  # Σ aℓ″(u).
-    curvature_u: Array  # Σ uℓ″(u).
+    outside: Scalar  # The count of rows with |u| > 1.
+    u: Scalar  # This and the next three are over the other rows.
+    uu: Scalar
+    au: Scalar
+    aa: Scalar
+    score: Scalar
+    score_squared: Scalar
+    curvature: Scalar  # Σ aℓ″(u).
+    curvature_u: Scalar  # Σ uℓ″(u).
 
 
-def _mean_sums(equations: Equations, x: Array, origin: Array, mean: Array, tau: Array) -> _MeanSums:
+def _huber_sums(u: PerRow) -> dict[str, Scalar]:
+    """For Huber's loss and plain rows. A pass can count, for free, beside one sum of floats."""
+    is_outside = jnp.abs(u) > 1
+    inside = jnp.where(is_outside, 0, u)
+    uu, outside = fold((lax.add, inside * inside), (lax.add, is_outside.astype(jnp.int32)))
+    linear, above = fold((lax.add, inside), (lax.add, (u > 1).astype(jnp.int32)))
+    outside, lean = outside.astype(u.dtype), (2 * above - outside).astype(u.dtype)
+    return {"outside": outside, "u": linear, "uu": uu, "score": linear + lean}
+
+
+def _mean_sums(
+    problem: Problem, equations: Equations, origin: Scalar, at: _MeanIterate
+) -> _MeanSums:
     loss = equations.loss
 
-    def of_block(x: Array, counts: Array | None, scales: Array | None) -> dict[str, Array]:
-        u = weigh((x - origin - mean) * (1 / tau), scales)
+    def of_slice(y: PerRow, counts: PerRow | None, scales: PerRow | None) -> dict[str, Scalar]:
+        u = weigh((y - origin - at.mean) * (1 / at.tau), scales)
+        if loss is huber and problem.is_unweighted:
+            return _huber_sums(weigh(u, counts))
         is_outside = jnp.abs(u) > 1
         inside, score = jnp.where(is_outside, 0, u), loss.unit_score(u)
         sums = {
-            "outside": total(is_outside.astype(x.dtype), counts),
+            "outside": total(is_outside.astype(u.dtype), counts),
             "u": total(inside, counts),
             "uu": product_total(inside, inside, counts),
             "score": total(score, counts),
@@ -93,7 +126,8 @@ def _mean_sums(equations: Equations, x: Array, origin: Array, mean: Array, tau: 
             sums["score_squared"] = product_total(score, score, counts)
         return sums
 
-    sums = reduce_rows(of_block, x, equations.counts, equations.scales, policy=equations.policy)
+    rows = (problem.observed(problem.y), equations.counts, equations.scales)
+    sums = reduce_rows(of_slice, *rows, policy=equations.policy)
     # Without scales, or with Huber's loss, some sums follow from the others.
     inside, u = equations.n - sums["outside"], sums["u"]
     implied = {"au": u, "aa": inside, "curvature": inside, "curvature_u": u}
@@ -105,21 +139,20 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
 
     For Huber's loss the step is exact once the partition is right; for the others it is Newton's.
     """
-    one = jnp.ones((), problem.y.dtype)
+    one = jnp.ones((), problem.dtype)
     equations = Equations.of(problem, settings, one)
     n, z, origin = equations.n, equations.z, problem.typical(problem.y)
-    x = problem.observed(problem.y)
     limit = jnp.minimum(problem.iteration_limit(_MEAN_PASSES), _MEAN_PASSES)
+    resolution = 4 * jnp.finfo(one.dtype).eps ** 0.5  # Of the root of a difference of squares.
 
-    def step(state: _MeanIterate) -> _MeanIterate:
-        mean, tau = state.mean, state.tau
-        sums = _mean_sums(equations, x, origin, mean, tau)
+    def step(at: _MeanIterate) -> _MeanIterate:
+        sums = _mean_sums(problem, equations, origin, at)
         error = jnp.abs(sums.score) / jnp.sqrt(n * sums.score_squared)
 
         # The score equation makes the move a + b·ratio, in units of τ, where τ grows by `ratio`.
         a = sums.curvature_u / sums.curvature
         b = (sums.score - sums.curvature_u) / sums.curvature
-        ratio = one
+        ratio, is_lost = one, jnp.asarray(False)
         if problem.tau is None:
             error = jnp.maximum(error, jnp.abs((sums.uu + sums.outside) / z - 1))
             # That makes the τ equation a quadratic in `ratio`.
@@ -127,75 +160,92 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
             constant = sums.uu - 2 * a * sums.au + sums.aa * a * a
             ratio = (half + jnp.sqrt(half * half + lead * constant)) / lead
             ratio = jnp.where(lead > 0, ratio, _GROWTH)
-            # A fall into rounding means ties or a wild value.
-            error = jnp.where(ratio > 4 * jnp.finfo(x.dtype).eps ** 0.5, error, jnp.nan)
+            # A wild value drags the mean so far that the others are lost in its rounding. About
+            # the origin they are not, so start again from there.
+            least = jnp.where(at.mean == 0, longest_fall(one.dtype), resolution)
+            is_lost = ~(ratio > least)
+            ratio = jnp.where(is_lost, least, ratio)
         done = error <= problem.tolerance
+        mean = jnp.where(is_lost, 0, at.mean + at.tau * (a + b * ratio))
         return _MeanIterate(
-            mean=jnp.where(done, mean, mean + tau * (a + b * ratio)),
-            tau=jnp.where(done, tau, tau * ratio),
+            mean=jnp.where(done, at.mean, mean),
+            tau=jnp.where(done, at.tau, at.tau * ratio),
             error=error,
-            rms=tau * jnp.sqrt(sums.score_squared / n),
-            passes=state.passes + 1,
+            rms=at.tau * jnp.sqrt(sums.score_squared / n),
+            passes=at.passes + 1,
         )
 
-    def moments(y: Array, mass: Array | None) -> tuple[Array, Array]:
+    def moments(y: PerRow, mass: PerRow | None) -> tuple[Scalar, Scalar]:
         return total(y - origin, mass), product_total(y - origin, y - origin, mass)
 
-    first, second = reduce_rows(moments, x, equations.mass, policy=settings.policy)
+    rows = (problem.observed(problem.y), equations.mass)
+    first, second = reduce_rows(moments, *rows, policy=settings.policy)
     if problem.tau is None:
         start = jnp.sqrt((second - first * first / n) / z)
     else:
         start = finite_tau(problem.tau, jnp.sqrt(second))
     end = lax.while_loop(
-        lambda state: (state.error > problem.tolerance) & (state.passes < limit),
+        lambda at: (at.error > problem.tolerance) & (at.passes < limit),
         step,
         _MeanIterate(first / n, start, jnp.inf * one, one, jnp.int32(0)),
     )
     status = _status(problem, end.error, jnp.abs(end.mean), origin, end.rms)
     reported = end.tau if problem.tau is None else problem.tau
-    stage = Stage((origin + end.mean)[None], reported, end.tau, z, one, status, end.passes)
-    if problem.tau is not None:
-        return stage
-
-    def if_constant() -> Stage:
-        """Batches of rare events hold many constant samples, too many for the safe solver."""
-        others = reduce_rows(
-            lambda x: total((x != origin).astype(x.dtype)), x, policy=settings.policy
-        )
-        zero, status = jnp.zeros_like(origin), jnp.int32(Status.ZERO_SCALE)
-        constant = stage._replace(theta=origin[None], tau=zero, working_tau=zero, status=status)
-        return choose((others == 0) & problem.has_valid_options(), constant, stage)
-
-    return when(second == 0, if_constant, stage)
+    stage = Stage(end.mean[None], reported, end.tau, z, one, status, end.passes)
+    return _unless_constant(stage, problem, origin, second == 0).shifted(origin)
 
 
 class Factored(NamedTuple):
     """What depends on X and the weights alone, and is shared by every y."""
 
     design: Design
-    basis: Array
-    mean_row: Array
-    column_rms: Array
-    sound: Array
+    basis: Float[Array, "p p"]  # In which the weighted design is orthonormal.
+    mean_row: Float[Array, " p"]
+    column_rms: Float[Array, " p"]
+    is_sound: Flag
 
 
 def factor_design(problem: Problem, settings: Settings) -> Factored:
-    design = Design.of(problem, settings).stored()
-    gram = design.gram(problem.mass)
-    basis, sound = cholesky_basis(gram, design.present)
-    n = count(design.X, problem.mass)
-    return Factored(design, basis, gram[0] / n, jnp.sqrt(jnp.diagonal(gram) / n), sound)
+    design = Design.for_many_passes(problem, settings)
+    if settings.policy.in_kernel and problem.is_unweighted:  # Filler is 0 but for the intercept.
+        gram = design.gram(None)
+        is_corner = jnp.arange(gram.size).reshape(gram.shape) == 0
+        gram = jnp.where(is_corner, int(settings.fit_intercept) * problem.n, gram)
+    else:
+        gram = design.gram(problem.mass)
+    basis, is_sound = cholesky_basis(gram, design.present)
+    is_sound &= has_enough_rows(problem, settings)
+    rms = jnp.sqrt(jnp.diagonal(gram) / problem.n)
+    return Factored(design, basis, gram[0] / problem.n, rms, is_sound)
 
 
 class _Iterate(NamedTuple):
-    theta: Array
-    tau: Array
-    middle: Array
-    error: Array
-    rms: Array
-    best: Array
-    stalls: Array
-    steps: Array
+    theta: Float[Array, " p"]
+    tau: Scalar
+    median: Scalar  # Of the residuals, if τ comes from their MAD.
+    error: Scalar
+    rms: Scalar  # Of the scores, in the units of y.
+    least_error: Scalar
+    stalls: Int[Array, ""]
+    steps: Int[Array, ""]
+
+
+def _first_iterate(factored: Factored, equations: Equations, y: PerRow) -> tuple[_Iterate, Scalar]:
+    """Least squares, or no slopes at all if a wild value would drag those; and the norm of y."""
+    n, z, zero = equations.n, equations.z, jnp.zeros((), y.dtype)
+    projection = dot(factored.design.pull(weigh(y, equations.mass)), factored.basis)
+    length = norm(y, equations.mass)
+    left = jnp.maximum(length**2 - total(projection**2), jnp.finfo(y.dtype).eps * length**2)
+    of_y, exists = equations.tau_step(y, length / jnp.sqrt(z))
+    is_wild = exists & (_WILD * of_y < jnp.sqrt(left / z))
+    theta = jnp.where(is_wild, 0, dot(factored.basis, projection))
+    tau = jnp.where(is_wild, of_y, jnp.sqrt(left / z))
+    if equations.by_mad:
+        tau *= jnp.sqrt(z / n)
+    if equations.fixed_tau is not None:
+        tau = finite_tau(equations.fixed_tau, length)
+    far, none = zero + jnp.inf, jnp.int32(0)
+    return _Iterate(theta, tau, zero, far, zero, far, none, none), length
 
 
 def quick_regression(problem: Problem, settings: Settings, factored: Factored) -> Solution:
@@ -203,71 +253,61 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
 
     Few rows are clipped, so that matrix is close to the Hessian.
     """
-    design, basis, mean_row, column_rms, sound = factored
-    weights, n = problem.mass, problem.n
-    design = design.with_spread(column_rms[1:], problem.tolerance)
-    y = problem.observed(problem.y)
-    zero = jnp.zeros((), y.dtype)
-    origin = problem.typical(y) if settings.fit_intercept else zero
-    y = y - origin
-    rank = zero + design.width - int(not settings.fit_intercept)
-    size = zero + design.width - 1 if settings.penalized else rank
+    design = factored.design.with_spread(factored.column_rms[1:], problem.tolerance)
+    basis, n, zero = factored.basis, problem.n, jnp.zeros((), problem.dtype)
+    origin = problem.typical(problem.y) if settings.fit_intercept else zero
+    y = problem.observed(problem.y) - origin
+    # As in `Stage`: a Lasso at penalty 0 counts its columns, and a regression its rank.
+    size = zero + design.width - int(settings.penalized or not settings.fit_intercept)
     equations = Equations.of(problem, settings, size)
     limit = jnp.minimum(problem.iteration_limit(_REGRESSION_STEPS), _REGRESSION_STEPS)
+    first, length = _first_iterate(factored._replace(design=design), equations, y)
 
-    def step(state: _Iterate) -> _Iterate:
-        r = y - design.fitted(state.theta)
-        tau, middle, tau_error = state.tau, state.middle, zero
+    filler = None
+    if problem.is_unweighted:  # Filler whose residual is 0 adds to no score, so needs no counts.
+        filler, equations = equations.counts, dataclasses.replace(equations, counts=None)
+
+    def step(at: _Iterate) -> _Iterate:
+        r = weigh(y - design.fitted(at.theta), filler)
+        tau, median, tau_error = at.tau, at.median, zero
         if equations.by_mad:
-            # An exact median is wasted while the residuals still move a lot.
-            rough = (state.steps < _ROUGH_STEPS) & (state.steps + 2 < limit)
-            tau, middle = equations.implied_tau(r, tau, middle, rough=rough)
-            tau_error = jnp.where(rough, jnp.minimum(state.best, 1) / 2, zero)
+            is_rough = (at.steps < _ROUGH_STEPS) & (at.steps + 2 < limit)
+            tau, median = equations.implied_tau(r, tau, median, rough=is_rough)
+            tau_error = jnp.where(is_rough, jnp.minimum(at.least_error, 1) / 2, zero)
         elif problem.tau is None:
             proposal, exists = equations.tau_step(r, tau)
             tau = jnp.where(exists, proposal, _GROWTH * tau)
-            tau_error = equations.tau_error(equations.implied_tau(r, tau, middle)[0], tau)
+            tau_error = equations.tau_error(equations.implied_tau(r, tau, median)[0], tau)
         u = r * (1 / tau)
-        scores, length = equations.scores(u)
+        scores, score_norm = equations.scores(u)
         gradient = dot(design.pull(scores), basis)
-        error = jnp.maximum(norm(gradient) / length, tau_error)
+        error = jnp.maximum(norm(gradient) / score_norm, tau_error)
 
-        # Any step below 2 descends, because no curvature exceeds 1.
-        stride = n / jnp.maximum(total(equations.curvatures(u)), 0.55 * n)
+        stride = jnp.minimum(n / total(equations.curvatures(u)), _LONGEST_STRIDE)
         move = jnp.where(error <= problem.tolerance, 0, tau * stride * dot(basis, gradient))
-        improved = error < 0.8 * state.best
+        improved = error < _PROGRESS * at.least_error
         return _Iterate(
-            state.theta + move,
-            tau,
-            middle - dot(mean_row, move),
-            error,
-            tau * length / jnp.sqrt(n),
-            jnp.where(improved, error, state.best),
-            jnp.where(improved, 0, state.stalls + 1),
-            state.steps + 1,
+            theta=at.theta + move,
+            tau=tau,
+            median=median - dot(factored.mean_row, move),
+            error=error,
+            rms=tau * score_norm / jnp.sqrt(n),
+            least_error=jnp.where(improved, error, at.least_error),
+            stalls=jnp.where(improved, 0, at.stalls + 1),
+            steps=at.steps + 1,
         )
 
-    def continues(state: _Iterate) -> Array:
-        hopeful = sound & (state.stalls < _PATIENCE) & (state.steps < limit)
-        return hopeful & (state.error > problem.tolerance)
+    def continues(at: _Iterate) -> Flag:
+        is_hopeful = factored.is_sound & (at.stalls < _PATIENCE) & (at.steps < limit)
+        return is_hopeful & (at.error > problem.tolerance)
 
-    projection, spread = dot(design.pull(weigh(y, weights)), basis), norm(y, weights)
-    if problem.tau is None:
-        left = jnp.maximum(spread**2 - total(projection**2), jnp.finfo(y.dtype).eps * spread**2)
-        start = jnp.sqrt(left / (n if equations.by_mad else equations.z))
-    else:
-        start = finite_tau(problem.tau, spread)
-    far, none = zero + jnp.inf, jnp.int32(0)
-    end = lax.while_loop(
-        continues, step, _Iterate(dot(basis, projection), start, zero, far, zero, far, none, none)
-    )
-
-    status = _status(problem, end.error, norm(end.theta * column_rms), origin, end.rms)
-    status = jnp.where(has_enough_rows(problem, settings), status, UNCERTIFIED)
+    end = lax.while_loop(continues, step, first)
+    status = _status(problem, end.error, norm(end.theta * factored.column_rms), origin, end.rms)
     tau = end.tau if problem.tau is None else problem.tau
-    first = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps).shifted(origin)
+    slopes = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps)
+    slopes = _unless_constant(slopes, problem, origin, (length == 0) & factored.is_sound)
     second = None
     if settings.two_step:
-        second = quick_mean(second_step(problem, y - design.fitted(end.theta)), settings)
-        second = second.shifted(end.theta[0]).shifted(origin)
-    return Solution(first, second, design.center, problem.penalty)
+        second = quick_mean(second_step(problem, y - design.fitted(slopes.theta)), settings)
+        second = second.shifted(slopes.theta[0]).shifted(origin)
+    return Solution(slopes.shifted(origin), second, design.center, problem.penalty)

@@ -148,7 +148,7 @@ def intercept_step(problem: Problem, settings: Settings, first: Stage, r: Array)
 
 
 def safe_regression(problem: Problem, settings: Settings, columns: ColumnSpace) -> Solution:
-    design = Design.of(problem, settings).stored()
+    design = Design.for_many_passes(problem, settings)
     first, r = _solve(problem, settings, design, columns)
     second = intercept_step(problem, settings, first, r) if settings.two_step else None
     return Solution(first, second, design.center, problem.penalty)
