@@ -2,7 +2,17 @@
 
 from .influences import Influence, influence
 from .intervals import inference
+from .joint import JointTest, joint_test
 from .results import Inference
 from .summaries import Summary, summary
 
-__all__ = ["Inference", "Influence", "Summary", "inference", "influence", "summary"]
+__all__ = [
+    "Inference",
+    "Influence",
+    "JointTest",
+    "Summary",
+    "inference",
+    "influence",
+    "joint_test",
+    "summary",
+]

@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from .._model.problem import PerRow
 from .._numerics.rows import cross_product, dot, total, weigh
+from .dependence import Dependence
 from .ends import Spread, hall_ends, hall_statistic, where_determined
 from .fitted import Fitted
 from .pairing import SingleFit, line_of
 from .results import Inference
 from .student import CriticalValue, two_sided_pvalue
+
+Seed = Int[Array | np.ndarray, " 2"]
 
 # A row whose count exceeds z is never clipped, so a wild value would throw some refits far out.
 _REACH = 6.0  # In standard errors.
@@ -43,32 +47,37 @@ class Plan(NamedTuple):
         return Plan(int(n_boot), rank, has_repeats)
 
 
-class Source(NamedTuple):
-    """What the draws come from. The seed is four numbers of 16 bits, which any float holds."""
-
-    fit: SingleFit
-    seed: Float[Array, " 4"]
+def seed_numbers(seed: int) -> Seed:
+    return np.random.SeedSequence(seed).generate_state(2).view(np.int32)
 
 
-def seed_numbers(seed: int) -> Float[np.ndarray, " 4"]:
-    return np.random.SeedSequence(seed).generate_state(2).view(np.uint16).astype(np.float32)
+def _key(seed: Seed, stream: int) -> Array:
+    key = jax.random.wrap_key_data(seed.view(jnp.uint32), impl="threefry2x32")
+    return jax.random.fold_in(key, stream)
 
 
-def _changes(plan: Plan, fitted: Fitted, fit: SingleFit, key: Array) -> Float[Array, "boot p"]:
+def refit_changes(
+    plan: Plan, dependence: Dependence, fitted: Fitted, fit: SingleFit, seed: Seed
+) -> Float[Array, "boot p"]:
     """How each refit differs from the fit, in the level at its centre and in the slopes."""
-    problem = fitted.problem
+    fit, problem = lax.stop_gradient(fit), fitted.problem
     counts = weigh(jnp.ones_like(problem.y), problem.observed_counts)
     n = jnp.maximum(total(counts), 2.5)  # Fractional counts must sum to 2 or more.
 
-    def change(key: Array) -> Array:
+    def draw(key: Array) -> PerRow:
+        if slots := dependence.cluster_slots:
+            shared = jax.random.exponential(key, (slots,), counts.dtype)
+            return counts * shared[problem.cluster.astype(jnp.int32)]
         if plan.has_repeats:  # A row that counts c times takes the sum of c multipliers.
-            drawn = jnp.where(counts > 0, jax.random.gamma(key, counts, dtype=counts.dtype), 0)
-        else:
-            drawn = counts * jax.random.exponential(key, counts.shape, counts.dtype)
-        again = fit.refit(problem._replace(counts=drawn * (n / total(drawn)), n_rows=None))
-        return fitted.line.change_to(line_of(again))[-fitted.width :]
+            return jnp.where(counts > 0, jax.random.gamma(key, counts, dtype=counts.dtype), 0)
+        return counts * jax.random.exponential(key, counts.shape, counts.dtype)
 
-    return lax.map(change, jax.random.split(key, plan.n_boot))
+    def change(key: Array) -> Array:
+        drawn = draw(key)
+        redrawn = problem._replace(counts=drawn * (n / total(drawn)), n_rows=None, cluster=None)
+        return fitted.line.change_to(line_of(fit.refit(redrawn)))[-fitted.width :]
+
+    return lax.map(change, jax.random.split(_key(seed, 0), plan.n_boot))
 
 
 def _with_student_tails(z: Array, df: Array) -> Array:
@@ -78,33 +87,30 @@ def _with_student_tails(z: Array, df: Array) -> Array:
 
 def bootstrap(
     plan: Plan,
-    fitted: Fitted,
-    source: Source,
+    changes: Float[Array, "boot p"],
     contrasts: Float[Array, "k p"],
     sandwich: Inference,
     s: Spread,
     critical: CriticalValue,
+    seed: Seed,
 ) -> Inference:
     """The percentile interval, with the allowances of the sandwich.
 
     A refit cannot show the noise that a row's leverage hides. So where the refits vary less than
     HC2 says, normal noise makes up the difference. They then get Student's tails.
     """
-    fit, halves = lax.stop_gradient(source.fit), source.seed.astype(jnp.uint32)
-    key = jax.random.wrap_key_data(halves[:2] << 16 | halves[2:], impl="threefry2x32")
-    refit_key, noise_key = jax.random.split(key)
     unit = jnp.where(s.stderr > 0, s.stderr, 1)
-    draws = dot(_changes(plan, fitted, fit, refit_key), contrasts.T) / unit[None, :]
+    draws = dot(changes, contrasts.T) / unit[None, :]
     draws = jnp.where(s.stderr[None, :] > 0, jnp.clip(draws, -_REACH, _REACH), 0)
 
     variance = jnp.var(draws, axis=0, ddof=1)
     least = jnp.minimum(jnp.minimum(s.down_stderr, s.up_stderr), s.stderr) / unit
     missing = jnp.sqrt(jnp.maximum(least**2 - variance, 0))
     deviation = jnp.sqrt(variance + missing**2)
-    noise = jax.random.normal(noise_key, (plan.n_boot, 1), draws.dtype)
+    noise = jax.random.normal(_key(seed, 1), (plan.n_boot, 1), draws.dtype)
     z = (draws + noise * missing[None, :]) / jnp.where(deviation > 0, deviation, 1)[None, :]
     stderr = jnp.where(jnp.isinf(s.stderr), jnp.inf, unit * deviation)
-    errors = jnp.sort(stderr[None, :] * _with_student_tails(z, s.df[None, :]), axis=0)
+    errors = jnp.sort(stderr[None, :] * _with_student_tails(z, jnp.asarray(s.df)[None, :]), axis=0)
 
     estimate = sandwich.estimate
     low, high = estimate + s.down, estimate + s.up

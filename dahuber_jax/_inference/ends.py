@@ -32,7 +32,8 @@ class Spread(NamedTuple):
 
 def _ratio(value: Values, stderr: Values) -> Values:
     xp = namespace(value, stderr)
-    return value / xp.maximum(stderr, xp.abs(value) / _LARGEST_T + xp.finfo(stderr.dtype).tiny)
+    ratio = xp.clip(value / xp.where(stderr > 0, stderr, 1), -_LARGEST_T, _LARGEST_T)
+    return xp.where(stderr == 0, xp.sign(value) * _LARGEST_T, ratio)
 
 
 def hall_ends(estimate: Values, s: Spread, quantile: Values) -> tuple[Values, Values]:

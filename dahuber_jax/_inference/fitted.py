@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from .._model.losses import Loss, clip
 from .._model.problem import PerRow, Problem, Scalar
 from .._numerics.rows import dot, reduce_rows, weigh
+from .._runtime.policy import policy_for
 from .skewness import RESTORED
 
 T = TypeVar("T")
@@ -61,6 +62,11 @@ class Line(NamedTuple):
         """`center` and `levels`, as the data that the program holds has them."""
         X_origin, y_origin = (0 if origin is None else origin for origin in self.origins)
         return self.center - X_origin, tuple(level - y_origin for level in self.levels)
+
+    def values(self, contrasts: Float[Array, "k p"]) -> Float[Array, " k"]:
+        """Those of contrasts that act on the level at `center`, if any, and on the slopes."""
+        coefficients = jnp.concatenate([self.levels[-1][None], self.coef])
+        return dot(contrasts, coefficients[-contrasts.shape[1] :])
 
     def change_to(self, other: "Line") -> Float[Array, " 1+d"]:
         """How a fit to the program's data differs: in its level at `center`, and in its slopes."""
@@ -145,6 +151,7 @@ class Fitted:
             lambda _, part: function(self.rows(part)),
             y if X is None else X,  # Its size sets the length of a block.
             Problem(y, X, self.problem.counts, self.problem.weights),
+            policy=policy_for(),
             combine=combine,
             least=1024,
         )

@@ -8,10 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._inputs.arrays import rearranged
 from .._inputs.data import Axis
 from .._model.problem import PerRow
-from .._numerics.control import when
-from .._numerics.rows import LARGE, dot, total, weigh
+from .._numerics.rows import dot, total, weigh
+from .._runtime.branches import when
+from .._runtime.policy import LARGE
 from .fitted import Fitted
 from .pairing import Pair, SingleFit, line_of
 from .student import Values
@@ -29,7 +31,7 @@ class Influence(NamedTuple):
     tau: Values
 
 
-def _influence(_: None, fitted: Fitted, fit: SingleFit) -> Influence:
+def _influence(option: None, fitted: Fitted, fit: SingleFit, shared: None) -> Influence:
     problem, line = fitted.live_problem, fitted.line
     counts = weigh(jnp.ones_like(problem.y), problem.observed_counts)
 
@@ -86,6 +88,6 @@ def influence(
     [-4.5 -4.2 -2.9 -0.7 12.3]
     """
     pair = Pair.of(fit, X, y, axis, weights, counts)
-    result = pair.run(_influence, arrays=pair.unlabelled_fit)
+    result = pair.run(_influence, own=pair.fit)
     rows = (slice(None),) * np.ndim(fit.tau) + (slice(pair.problem.size[0]),)
-    return Influence(*(leaf[rows] for leaf in result))
+    return Influence(*(rearranged(lambda padded: padded[rows], leaf) for leaf in result))

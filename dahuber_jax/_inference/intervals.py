@@ -3,58 +3,98 @@
 from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import Array, Float
 
+from .._inputs.arrays import rearranged
 from .._inputs.data import Axis
 from .._inputs.options import check_choice
-from .bootstrap import Plan, Source, bootstrap, seed_numbers
+from .._model.problem import Scalar
+from .bootstrap import Plan, Seed, bootstrap, refit_changes, seed_numbers
+from .contrasts import Contrasts
+from .dependence import Dependence
 from .ends import intervals
 from .fitted import Fitted
 from .pairing import Pair, SingleFit
 from .results import Inference
-from .sandwich import correlation, spread
+from .sampling import has_repeats
+from .sandwich import covariance, spread
 from .student import CriticalValue, critical_value
 from .terms import Terms
 
+_LARGEST_COV = 1024  # Contrasts. Their covariance would otherwise outgrow all else.
 
-class _Arrays(NamedTuple):
+
+class _Own(NamedTuple):
+    contrasts: Float[Array, "k p"] | None
+    fit: SingleFit | None  # For the bootstrap.
+
+
+class _Shared(NamedTuple):
     critical: CriticalValue
-    source: Source | None
+    lags: Scalar | None
+    seed: Seed | None
 
 
-def _inference(plan: Plan | None, fitted: Fitted, arrays: _Arrays) -> Inference:
-    terms, contrasts = Terms.of(fitted), fitted.coefficients
-    loadings = terms.loadings(contrasts)
-    s = spread(terms, loadings)
-    result = intervals(fitted.live_line.estimates, s, arrays.critical)
-    cov = s.stderr[:, None] * correlation(terms, loadings) * s.stderr[None, :]
-    result = result._replace(cov=cov)
-    if plan is not None and arrays.source is not None:
-        result = bootstrap(plan, fitted, arrays.source, contrasts, result, s, arrays.critical)
-    if fitted.problem.X is None:
+def _inference(
+    option: tuple[Dependence, Plan | None], fitted: Fitted, own: _Own, shared: _Shared
+) -> Inference:
+    (dependence, plan), line, terms = option, fitted.live_line, Terms.of(fitted)
+    if own.contrasts is None:
+        contrasts, estimate = fitted.coefficients, line.estimates
+    else:
+        contrasts, estimate = jax.lax.stop_gradient(own.contrasts), line.values(own.contrasts)
+    units, loadings = dependence.units(terms, shared.lags), terms.loadings(contrasts)
+    s = spread(units, loadings)
+    result = intervals(estimate, s, shared.critical)
+    if len(estimate) <= max(_LARGEST_COV, fitted.width):
+        result = result._replace(cov=covariance(units, loadings, s.stderr))
+    if plan is not None and own.fit is not None and shared.seed is not None:
+        changes = refit_changes(plan, dependence, fitted, own.fit, shared.seed)
+        result = bootstrap(plan, changes, contrasts, result, s, shared.critical, shared.seed)
+    if fitted.problem.X is None and own.contrasts is None:
         return jax.tree.map(lambda leaf: leaf.reshape(()), result)
     return result
 
 
-def check_unshrunk(pair: Pair) -> None:
-    if pair.model.is_shrunk:
-        raise ValueError(
-            "`fit` is shrunk toward 0, so these intervals would not cover. Use a fit from "
-            "`huber_mean` or `huber_regression`."
-        )
-
-
 def inference_on(
-    pair: Pair, level: float = 0.95, method: str = "sandwich", n_boot: int = 1000, seed: int = 0
+    pair: Pair,
+    contrasts: Any = None,
+    at: Any = None,
+    level: float = 0.95,
+    method: str = "sandwich",
+    n_boot: int = 1000,
+    seed: int = 0,
 ) -> Inference:
     check_choice("method", method, ("sandwich", "bootstrap"))
-    check_unshrunk(pair)
-    critical = CriticalValue(pair.for_each(critical_value(float(level)).series))
-    plan = source = None
+    pair.check_unshrunk()
+    plan, own, shared = (
+        None,
+        _Own(None, None),
+        _Shared(critical_value(float(level)), pair.lags, None),
+    )
     if method == "bootstrap":
-        counts = pair.problem.counts
-        plan = Plan.of(n_boot, level, has_repeats=counts is not None and counts.dtype != bool)
-        source = Source(pair.unlabelled_fit, pair.for_each(seed_numbers(seed)))
-    return pair.run(_inference, plan, _Arrays(critical, source))._replace(names=pair.names)
+        if pair.dependence.is_serial:
+            raise ValueError(
+                "The bootstrap takes `cluster`, such as blocks of time, but not `lags`."
+            )
+        plan = Plan.of(n_boot, level, has_repeats(pair.problem))
+        own, shared = own._replace(fit=pair.fit), shared._replace(seed=seed_numbers(seed))
+    if contrasts is None and at is None:
+        result = pair.run(_inference, (pair.dependence, plan), own, shared)
+        return result._replace(names=pair.names, groups=pair.group_labels)
+
+    if contrasts is not None and at is not None:
+        raise ValueError("Pass `contrasts` or `at`, not both.")
+    wanted = Contrasts.of(pair, contrasts) if at is None else Contrasts.at(pair, at)
+    own = own._replace(contrasts=wanted.padded())
+    result = pair.run(_inference, (pair.dependence, plan), own, shared)
+    batch_ndim, real = wanted.matrix.ndim - 2, slice(len(wanted.names))
+
+    def without_padding(leaf: Array) -> Array:
+        return leaf[(..., *[real] * (leaf.ndim - batch_ndim))]
+
+    result = jax.tree.map(lambda leaf: rearranged(without_padding, leaf), result)
+    return result._replace(names=wanted.names, groups=pair.group_labels)
 
 
 def inference(
@@ -65,6 +105,11 @@ def inference(
     axis: Axis = None,
     weights: Any = None,
     counts: Any = None,
+    groups: Any = None,
+    cluster: Any = None,
+    lags: int | str | None = None,
+    contrasts: Any = None,
+    at: Any = None,
     level: float = 0.95,
     method: str = "sandwich",
     n_boot: int = 1000,
@@ -76,8 +121,15 @@ def inference(
 
     Args:
         fit: from `huber_mean` or `huber_regression`.
-        X, y, axis, weights, counts: the data that it was made on; for a mean, X alone. Other data
-            is refused.
+        X, y, axis, weights, counts, groups: the data that it was made on; for a mean or a formula,
+            X alone. Other data is refused.
+        cluster: a label for each row. Rows with one label may depend on each other.
+        lags: how many rows apart the noise may be correlated, for rows in time order. "auto" is
+            ⌊4(n/100)^(2/9)⌋.
+        contrasts: what to estimate in place of the coefficients. A matrix whose rows act on the
+            intercept and then the slopes; names of coefficients; or a dict or a table of rows
+            by name, such as {"gap": {"a": 1, "b": -1}}.
+        at: new rows of X, at which to estimate the mean of y.
         level: the intervals' coverage.
         method: "sandwich", or "bootstrap" to refit under `n_boot` sets of exponential counts.
         seed: of those counts.
@@ -88,4 +140,5 @@ def inference(
     >>> print(result.lower < np.exp(0.5) < result.upper)
     True
     """
-    return inference_on(Pair.of(fit, X, y, axis, weights, counts), level, method, n_boot, seed)
+    pair = Pair.of(fit, X, y, axis, weights, counts, groups, cluster, lags)
+    return inference_on(pair, contrasts, at, level, method, n_boot, seed)

@@ -1,8 +1,7 @@
 """Pairing a fit with its data again, and running a program on the pair if they belong together."""
 
-import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +11,34 @@ from .._estimators.dispatch import for_each_replication
 from .._estimators.lasso import LassoPath
 from .._estimators.mean import MeanFit
 from .._estimators.regression import RegressionFit
-from .._inputs.data import Axis, regression_problem, sample_problem
+from .._inputs.arrays import for_reading
+from .._inputs.data import Axis, regression_problem, sample_problem, with_groups
 from .._inputs.narrowing import narrowed
 from .._inputs.pairing import in_column_order
 from .._model.problem import Flag, Problem
+from .._runtime.policy import is_off_host
 from .._runtime.precision import AnyArray, is_traced, jax_dtype, namespace
 from .belonging import belongs
+from .dependence import Dependence
 from .fitted import Fitted, Line, Model
 from .results import Labels
+from .sampling import with_dependence
 
 T = TypeVar("T")
 SingleFit = MeanFit | RegressionFit
-Program = Callable[[Any, Fitted, Any], T]  # Of a static option, one replication, and arrays.
+# Of a static option, one replication, arrays of its own, and arrays that the batch shares.
+Program = Callable[[Any, Fitted, Any, Any], T]
+
+
+class Formula(Protocol):
+    """What a fit from `dahuber_jax.formula` holds as its `formula`."""
+
+    @property
+    def columns_of_terms(self) -> Mapping[str, list[str]]: ...
+
+    def predictors(self, data: Any) -> Any: ...
+
+    def arrays(self, data: Any, **per_row: Any) -> dict[str, Any]: ...
 
 
 def slope_names(fit: RegressionFit) -> Labels:
@@ -44,14 +59,57 @@ def line_of(fit: SingleFit) -> Line:
 
 
 def _checked(
-    static: tuple[Program[T], Model, Hashable], problem: Problem, extras: tuple[Line, Any]
+    static: tuple[Program[T], Model, Hashable],
+    problem: Problem,
+    extras: tuple[Line, Any],
+    shared: tuple[Any],
 ) -> tuple[T, Flag]:
-    (program, model, option), (line, arrays) = static, extras
+    (program, model, option), (line, own) = static, extras
     fitted = Fitted.of(model, line, problem)
     is_own = belongs(fitted)
     is_sound = is_own & ~jnp.isnan(line.taus[0])
-    result = program(option, fitted, arrays)
+    result = program(option, fitted, own, *shared)
     return jax.tree.map(lambda leaf: jnp.where(is_sound, leaf, jnp.nan), result), is_own
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _problem(fit: SingleFit, X: Any, y: Any, axis: Axis, weights: Any, counts: Any) -> Problem:
+    """Rows with NaN are omitted: they were in the fit, or it is NaN itself."""
+    if isinstance(fit, MeanFit) != (y is None):
+        raise ValueError(
+            "Pass the data that was fitted: x for a mean, or X and y for a regression."
+        )
+    if fit.weighting == "weights" and counts is not None:
+        raise ValueError("The fit was made with relative `weights`. Pass those, not `counts`.")
+    if fit.weighting == "counts" and counts is None:
+        weights, counts = None, weights  # The fit knows what they meant.
+    if isinstance(fit, MeanFit):
+        return sample_problem(X, axis, weights, counts, "omit")
+    problem = regression_problem(in_column_order(X, fit.feature_names), y, weights, counts, "omit")
+    if problem.size[1] != fit.coef.shape[-1]:
+        raise ValueError(
+            f"`X` has {problem.size[1]} columns, but the fit has {fit.coef.shape[-1]}."
+        )
+    return problem
+
+
+def _check_batch(fit: SingleFit, problem: Problem) -> None:
+    batch, own, labels = np.shape(fit.tau), problem.y.shape[:-1], fit.group_labels
+    if problem.groups is not None:
+        if labels != tuple(problem.groups.labels) or batch[-1:] != (len(labels),):
+            raise ValueError("`groups` must have the labels that the fit was made with.")
+        batch = batch[:-1]
+    elif labels is not None and batch[-1:] == (len(labels),):
+        raise ValueError(
+            "The fit was made with `groups`. Pass them too, or pick one group, with "
+            "jax.tree.map(lambda leaf: leaf[i], fit), and pass its rows."
+        )
+    sizes = zip(own[::-1], batch[::-1], strict=False)
+    if len(own) > len(batch) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"The data has batch shape {own}, but the fit has {batch}. Check `axis`.")
 
 
 class Pair(NamedTuple):
@@ -59,45 +117,44 @@ class Pair(NamedTuple):
 
     fit: SingleFit
     problem: Problem
+    dependence: Dependence
+    lags: np.ndarray | None
 
     @staticmethod
-    def of(fit: SingleFit, X: Any, y: Any, axis: Axis, weights: Any, counts: Any) -> "Pair":
-        """Rows with NaN are omitted: they were in the fit, or it is NaN itself."""
+    def of(
+        fit: SingleFit,
+        X: Any,
+        y: Any,
+        axis: Axis,
+        weights: Any,
+        counts: Any,
+        groups: Any = None,
+        cluster: Any = None,
+        lags: int | str | None = None,
+    ) -> "Pair":
+        """From the arguments of `inference`."""
         if isinstance(fit, LassoPath) or not isinstance(fit, SingleFit):
             raise ValueError(
                 f"`fit` must be a single mean, regression or Lasso fit, not a "
                 f"{type(fit).__name__}. Take `.at(index)` of a path, or `.fit` of a "
                 "cross-validation."
             )
-        if isinstance(fit, MeanFit) != (y is None):
-            raise ValueError(
-                "Pass the data that was fitted: x for a mean, or X and y for a regression."
+        if y is None and (formula := getattr(fit, "formula", None)):
+            given = formula.arrays(
+                X, weights=weights, counts=counts, groups=groups, cluster=cluster
             )
-        if fit.weighting == "weights" and counts is not None:
-            raise ValueError("The fit was made with relative `weights`. Pass those, not `counts`.")
-        if fit.weighting == "counts" and counts is None:
-            weights, counts = None, weights  # The fit knows what they meant.
-
-        if isinstance(fit, MeanFit):
-            problem = sample_problem(X, axis, weights, counts, "omit")
-        else:
-            X = in_column_order(X, fit.feature_names)
-            problem = regression_problem(X, y, weights, counts, "omit")
-            if problem.size[1] != fit.coef.shape[-1]:
-                raise ValueError(
-                    f"`X` has {problem.size[1]} columns, but the fit has {fit.coef.shape[-1]}."
-                )
-        batch, own = np.shape(fit.tau), problem.y.shape[:-1]
-        pairs = zip(own[::-1], batch[::-1], strict=False)
-        if len(own) > len(batch) or any(size not in (1, wanted) for size, wanted in pairs):
-            raise ValueError(
-                f"The data has batch shape {own}, but the fit has {batch}. Check `axis`."
-            )
-        return Pair(fit, problem)
+            return Pair.of(fit, axis=axis, lags=lags, **given)
+        problem = with_groups(_problem(fit, X, y, axis, weights, counts), groups, X, y)
+        _check_batch(fit, problem)
+        return Pair(jax.tree.map(for_reading, fit), *with_dependence(problem, cluster, lags, X, y))
 
     @property
     def is_mean(self) -> bool:
         return self.problem.X is None
+
+    @property
+    def formula(self) -> Formula | None:
+        return getattr(self.fit, "formula", None)
 
     @property
     def model(self) -> Model:
@@ -120,28 +177,33 @@ class Pair(NamedTuple):
         return ("intercept",) * self.fit.fit_intercept + slope_names(self.fit)
 
     @property
-    def unlabelled_fit(self) -> SingleFit:
-        """The fit without its names, which would each compile a program."""
-        if isinstance(self.fit, MeanFit):
-            return self.fit
-        return dataclasses.replace(self.fit, feature_names=None)
+    def group_labels(self) -> Labels | None:
+        return self.problem.groups and self.fit.group_labels  # type: ignore[return-value]
 
-    def for_each(self, shared: AnyArray, core_ndim: int = 1) -> AnyArray:
-        """An array with the fit's batch axes before its last `core_ndim`."""
-        core = shared.shape[shared.ndim - core_ndim :]
-        shape = np.shape(self.fit.tau) + core
-        return shared if shared.shape == shape else namespace(shared).broadcast_to(shared, shape)
+    def for_each(self, array: AnyArray, core_ndim: int, name: str) -> AnyArray:
+        """The array with the fit's batch axes before its last `core_ndim`."""
+        batch, split = np.shape(self.fit.tau), array.ndim - core_ndim
+        try:
+            return namespace(array).broadcast_to(array, batch + array.shape[split:])
+        except ValueError:
+            raise ValueError(
+                f"`{name}` has batch shape {array.shape[:split]}, but the fit has {batch}."
+            ) from None
 
-    def run(self, program: Program[T], option: Hashable = None, arrays: Any = None) -> T:
-        """`program(option, fitted, arrays)` for each replication. `arrays` have the batch axes.
+    def run(
+        self, program: Program[T], option: Hashable = None, own: Any = None, shared: Any = None
+    ) -> T:
+        """`program(option, fitted, own, shared)` for each replication. `own` has the batch axes.
 
         Data that the fit was not made on is refused, or under a trace gives NaN.
         """
-        line, problem = self._in_one_precision()
+        line, problem = line_of(self.fit), self.problem
+        if any(map(is_off_host, jax.tree.leaves((line, problem.fields(), own)))):
+            line, problem = self._centered(line)
         static = program, self.model, option
-        result, is_own = for_each_replication(_checked, static, problem, (line, arrays))
-        if not is_traced(is_own) and not np.all(is_own := np.asarray(is_own)):
-            where = f" in {np.sum(~is_own)} of {is_own.size} replications" * (is_own.size > 1)
+        result, is_own = for_each_replication(_checked, static, problem, (line, own), (shared,))
+        if not is_traced(is_own) and (count := np.count_nonzero(~np.asarray(is_own))):
+            where = f" in {count} of {is_own.size} fits" * (is_own.size > 1)
             raise ValueError(
                 f"The fit's equations do not hold on this data{where}, so it is not the data that "
                 "was fitted. Pass the same rows of the same X and y, with the same `weights` or "
@@ -153,22 +215,26 @@ class Pair(NamedTuple):
         """Refuse data that the fit was not made on."""
         self.run(_nothing)
 
-    def _in_one_precision(self) -> tuple[Line, Problem]:
-        """Where JAX sets the precision, wider data is centred before it is narrowed."""
-        line, problem = line_of(self.fit), self.problem
-        if namespace(*problem) is np and not is_traced(*jax.tree.leaves(line)):
-            return line, problem
-        dtype = jax_dtype(*(data for data in (problem.y, problem.X) if data is not None))
+    def check_unshrunk(self) -> None:
+        if self.model.is_shrunk:
+            raise ValueError(
+                "`fit` is shrunk toward 0, so intervals and tests would be wrong. Use a fit from "
+                "`huber_mean` or `huber_regression`."
+            )
+
+    def _centered(self, line: Line) -> tuple[Line, Problem]:
+        """Inside a JAX program, wider data is centred before it is narrowed."""
+        problem = self.problem
         if not self.model.intercept or self.model.truncated:
             return line, problem
+        dtype = jax_dtype(*(data for data in (problem.y, problem.X) if data is not None))
         y, y_origin = narrowed(problem.y, -1, dtype)
         X, X_origin = (None, None) if self.is_mean else narrowed(problem.X, -2, dtype)
-        origins = (
-            None if X_origin is None else self.for_each(X_origin),
-            None if y_origin is None else self.for_each(y_origin, 0),
-        )
+
+        def for_each_fit(origin: AnyArray | None, core_ndim: int) -> AnyArray | None:
+            if origin is not None and problem.groups is not None:
+                origin = namespace(origin).expand_dims(origin, -1 - core_ndim)
+            return None if origin is None else self.for_each(origin, core_ndim, "X")
+
+        origins = for_each_fit(X_origin, 1), for_each_fit(y_origin, 0)
         return line._replace(origins=origins), problem._replace(y=y, X=X)
-
-
-def _nothing(option: None, fitted: Fitted, arrays: None) -> None:
-    return None

@@ -1,12 +1,12 @@
-"""The residuals of one fit in NumPy, for tables and plots."""
+"""The residuals of one fit, or of grouped fits, in NumPy, for tables and plots."""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from .._model.weights import kish_scaled
+from .._model.problem import Problem
 from .pairing import Pair
 
 _TIE = 64  # At zero scale, a residual within this many units in the last place is a tie.
@@ -17,32 +17,43 @@ class Residuals(NamedTuple):
 
     Attributes:
         values: the residuals as ±τ clips them, which `is_weighted` says are times their weights.
+        rows: their positions in the data.
     """
 
     values: Float[np.ndarray, " n"]
     fitted: Float[np.ndarray, " n"]
     counts: Float[np.ndarray, " n"]
     is_clipped: Bool[np.ndarray, " n"]
+    rows: Int[np.ndarray, " n"]
     is_weighted: bool
 
     @staticmethod
     def of(pair: Pair) -> "Residuals":
-        if np.ndim(pair.fit.tau):
+        fit, groups = jax.tree.map(np.asarray, pair.fit), pair.problem.groups
+        if fit.tau.ndim > (groups is not None):
             raise ValueError(
-                f"`fit` is a batch of shape {np.shape(pair.fit.tau)}. Pick one replication, with "
+                f"`fit` is a batch of shape {fit.tau.shape}. Pick one replication, with "
                 "jax.tree.map(lambda leaf: leaf[i], fit), and pass its data."
             )
-        fit, problem = jax.tree.map(np.asarray, pair)
+        data = Problem.of(jax.tree.map(np.asarray, pair.problem.fields()))
+        counts = np.ones(data.size[0]) if data.counts is None else data.counts.astype(np.float64)
+        rows = np.flatnonzero(counts if data.weights is None else data.weights)
+        codes = np.zeros(len(rows), int) if groups is None else groups.codes[rows]
         with np.errstate(invalid="ignore"):  # Rows that were omitted may hold anything.
-            r = np.asarray(fit.residuals(problem), np.float64)
-            fitted = problem.y - r
-        counts = np.ones(len(r)) if problem.counts is None else problem.counts.astype(np.float64)
-        observed = counts > 0 if problem.weights is None else problem.weights > 0
-        r, fitted, counts = r[observed], fitted[observed], counts[observed]
-        is_weighted = problem.weights is not None and not (
-            fit.tau_is_fixed or fit.settings.two_step
-        )
-        if is_weighted:
-            r = r * kish_scaled(problem.weights[observed].astype(np.float64))
-        tie = _TIE * pair.model.eps * np.max(np.abs(fitted)) if fit.tau == 0 else 0
-        return Residuals(r, fitted, counts, np.abs(r) > fit.tau + tie, is_weighted)
+            if groups is None:
+                r = fit.residuals(data)
+            else:  # Each row is a data set of its own, for its group's fit.
+                alone = Problem(data.y[:, None], None if data.X is None else data.X[:, None])
+                r = jax.tree.map(lambda leaf: leaf[groups.codes], fit).residuals(alone)[:, 0]
+            r = r[rows].astype(np.float64)
+            fitted, tau = data.y[rows] - r, fit.tau.reshape(-1)[codes]
+
+        is_weighted = data.weights is not None and not (fit.tau_is_fixed or fit.settings.two_step)
+        if is_weighted:  # At Kish's scale, within each group.
+            weights = data.weights[rows] / np.float64(data.weights.max())
+            r *= (
+                weights * np.bincount(codes, weights)[codes] / np.bincount(codes, weights**2)[codes]
+            )
+        tie = _TIE * pair.model.eps * np.nanmax(np.abs(fitted), initial=0)
+        is_clipped = np.abs(r) > np.where(tau == 0, tie, tau)
+        return Residuals(r, fitted, counts[rows], is_clipped, rows, is_weighted)

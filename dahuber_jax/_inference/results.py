@@ -19,7 +19,8 @@ def labelled_frame(
 ) -> "pandas.DataFrame":
     """A row for each entry of the columns, which share a shape.
 
-    `names` labels the last axis, or the one value of each replication. `groups` labels the first.
+    `names` labels the last axis, or the one value of each replication. `groups` labels the last
+    batch axis.
     """
     import pandas
 
@@ -27,7 +28,7 @@ def labelled_frame(
     levels: dict[str, Sequence[Hashable]] = {}
     batch = shape[:-1] if names is not None and shape[-1:] == (len(names),) else shape
     for axis, size in enumerate(batch):
-        if axis == 0 and groups is not None:
+        if groups is not None and (axis, size) == (len(batch) - 1, len(groups)):
             levels["group"] = groups
         else:
             levels["replication" if len(batch) == 1 else f"axis {axis}"] = range(size)
@@ -37,6 +38,9 @@ def labelled_frame(
     index = pandas.MultiIndex.from_product(indexes) if len(indexes) > 1 else None
     values = {name: np.ravel(np.asarray(column)) for name, column in columns.items()}
     return pandas.DataFrame(values, index=indexes[0] if len(indexes) == 1 else index)
+
+
+_EXTRAS = {"df", "cov", "names", "groups"}
 
 
 class _Intervals(NamedTuple):
@@ -60,7 +64,8 @@ class Inference(_Intervals):
         pvalue: two-sided, for a true value of 0. It is below 1 − level exactly when the interval
             leaves out 0.
         df: the degrees of freedom of each interval.
-        cov: the estimates' covariance matrix, whose diagonal is `stderr` squared.
+        cov: the estimates' covariance matrix, whose diagonal is `stderr` squared. It is `None` for
+            more than 1,024 contrasts or new rows.
         names: what each estimate is of.
         groups: the labels of a grouped fit.
     """
@@ -71,7 +76,7 @@ class Inference(_Intervals):
     groups: Labels | None = None
 
     def __new__(cls, *fields: Any, **named: Any) -> Self:
-        extras = {key: named.pop(key) for key in ("df", "cov", "names", "groups") if key in named}
+        extras = {key: named.pop(key) for key in named.keys() & _EXTRAS}
         self = super().__new__(cls, *fields, **named)
         vars(self).update(extras)
         return self

@@ -13,14 +13,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._model.problem import PerRow, Scalar
-from .._numerics.control import when
 from .._numerics.rows import cross_product, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
+from .._runtime.branches import when
 from .fitted import Fitted, Rows
 
 T = TypeVar("T")
 Square = Float[Array, "p p"]
 PerContrast = Float[Array, " k"]
+ByRow = Float[Array, "k n"]
+
+_LOST = 1e-3  # A sum of terms that cancel to this share of their size counts as 0.
 
 
 class StepTerms(NamedTuple):
@@ -58,9 +61,15 @@ class Loadings(NamedTuple):
     size: PerContrast
     is_unknown: Bool[Array, " k"]  # Whether the data leaves the contrast undetermined.
 
-    def pulls(self, terms: RowTerms) -> list[Float[Array, "k n"]]:
+    def pulls(self, terms: RowTerms) -> list[ByRow]:
         """For each step, how far a unit of each row's score moves each contrast."""
         return [dot(own, step.whitened) for own, step in zip(self.steps, terms.steps, strict=True)]
+
+    def even_variances(self, terms: RowTerms) -> ByRow:
+        """The variance of each row's term, if all residuals had a variance of 1."""
+        first, *rest = self.pulls(terms)
+        weights = None if terms.weights is None else terms.weights[None, :]
+        return weigh(sum(rest, first), weights) ** 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +134,9 @@ class Terms:
         unclipped_pull = 1 / (1 + jnp.maximum(lost_curvature, 0) * lengths[-1])
         return RowTerms(steps, clipped, unclipped_pull, is_exact, rows.counts, rows.weights)
 
+    def of_all_rows(self) -> RowTerms:
+        return self.of_rows(self.fitted.rows(self.fitted.problem))
+
     def reduce(self, function: Callable[[RowTerms], T]) -> T:
         """The sum of `function` over blocks of rows."""
         return self.fitted.reduce(lambda rows: function(self.of_rows(rows)))
@@ -149,9 +161,6 @@ class Terms:
             size * self.fitted.unit,
             jnp.any(lost > rounding, axis=1) | ~(self.residual_df > 0),
         )
-
-
-_LOST = 1e-3  # A sum of terms that cancel to this share of their size counts as 0.
 
 
 def _whitening(fitted: Fitted) -> tuple[Square, Square]:

@@ -1,0 +1,265 @@
+"""How rows depend on each other: not at all, over a few lags, or within clusters.
+
+Each kind pools the rows' terms into *units*, whose squares add up to a variance.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._model.problem import PerRow, Scalar
+from .._numerics.rows import dot, total
+from .satterthwaite import bell_mccaffrey
+from .terms import ByRow, Loadings, PerContrast, RowTerms, StepTerms, Terms
+
+T = TypeVar("T")
+ByUnit = Float[Array, "k units"]
+ByCluster = Float[Array, "p clusters"]
+
+
+class UnitTerms(NamedTuple):
+    """Each unit's term in the error of each contrast, corrected for leverage."""
+
+    for_stderr: ByUnit
+    for_interval: ByUnit
+
+
+@dataclasses.dataclass(frozen=True)
+class Independent:
+    """Each row is a unit. Standard errors are HC3, and intervals HC2."""
+
+    terms: Terms
+
+    def reduce(self, function: Callable[[RowTerms], T]) -> T:
+        """The sum of `function` over blocks of rows, each of which holds whole units."""
+        return self.terms.reduce(function)
+
+    def pooled(self, values: ByRow) -> ByUnit:
+        return values
+
+    def counts(self, rows: RowTerms) -> Float[Array, " units"]:
+        """How many times each unit's square counts."""
+        return rows.counts
+
+    def whitened_terms(self, rows: RowTerms) -> list[Float[Array, "p units"]]:
+        """For each step, the terms that loadings turn into `UnitTerms.for_stderr`."""
+        return [self.pooled(s.whitened * (s.score / s.slack)[None, :]) for s in rows.steps]
+
+    def unit_terms(self, loadings: Loadings, rows: RowTerms) -> UnitTerms:
+        pulls = loadings.pulls(rows)
+        hc3 = [s.score / s.slack for s in rows.steps]
+        hc2 = [s.score * lax.rsqrt(s.slack) for s in rows.steps]
+        hc2[-1] *= rows.unclipped_pull
+
+        def summed(scores: list[PerRow]) -> ByUnit:
+            parts = [pull * score[None, :] for pull, score in zip(pulls, scores, strict=True)]
+            return self.pooled(sum(parts[1:], parts[0]))
+
+        return UnitTerms(summed(hc3), summed(hc2))
+
+    def is_unknown(self, loadings: Loadings) -> Bool[Array, " k"]:
+        """Whether the data cannot show how much each contrast's estimate varies."""
+        return loadings.is_unknown
+
+    def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
+        """The degrees of freedom of the variances, from their rows' parts under even noise.
+
+        For `rank` orthonormal contrasts, whose parts are summed, they are those of Hotelling's T²,
+        after J. Pustejovsky and E. Tipton, J. Business & Economic Statistics 36 (2018).
+        """
+        return bell_mccaffrey(self.terms, variances_of) * ((rank + 1) / (2 * rank))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Together(Independent):
+    """A kind whose units span rows, so that it takes all rows as one block."""
+
+    rows: RowTerms
+
+    def reduce(self, function: Callable[[RowTerms], T]) -> T:
+        return function(self.rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Serial(_Together):
+    """Each run of L + 1 consecutive rows is a unit, which counts 1/(L + 1) times.
+
+    That weighs the products at lag l by Bartlett's 1 − l/(L + 1), as in W. Newey and K. West,
+    Econometrica 55 (1987), and costs the same at any L.
+    """
+
+    lags: Scalar
+    starts: Int[Array, " units"]
+    stops: Int[Array, " units"]
+
+    @staticmethod
+    def of(terms: Terms, lags: Scalar | None) -> "Serial":
+        """Without `lags`, their number is Newey and West's ⌊4(n/100)^(2/9)⌋."""
+        rows = terms.of_all_rows()
+        if lags is None:
+            lags = jnp.floor(4 * (terms.n / 100) ** (2 / 9) + 1e-4)  # It is whole at n = 100.
+        lags = jnp.minimum(lags, terms.n - 1)
+        # Runs start before the first row and end after the last. They skip the omitted rows.
+        seen = jnp.cumsum(rows.counts > 0, dtype=jnp.int32)
+        ends = jnp.arange(1, 2 * len(seen), dtype=jnp.int32)
+        starts, stops = (
+            jnp.searchsorted(seen, place, side="right")
+            for place in (ends - 1 - lags.astype(jnp.int32), ends)
+        )
+        return Serial(terms, rows, lags, starts, stops)
+
+    def pooled(self, values: ByRow) -> ByUnit:
+        sums = jnp.pad(jnp.cumsum(values * self.rows.counts[None, :], axis=1), ((0, 0), (1, 0)))
+        return sums[:, self.stops] - sums[:, self.starts]
+
+    def counts(self, rows: RowTerms) -> Float[Array, " units"]:
+        return jnp.full(len(self.stops), 1 / (self.lags + 1))
+
+    def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
+        squared_weights = 1 + self.lags * (2 * self.lags + 1) / (3 * (self.lags + 1))
+        return jnp.maximum(super().df(variances_of, rank) / squared_weights, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clustered(_Together):
+    """Each cluster is a unit, whose term is the change in the fit if it were left out.
+
+    That is the jackknife, or CR3, of J. MacKinnon, M. Nielsen and M. Webb, J. Applied
+    Econometrics 38 (2023). With one row in each cluster it is HC3.
+
+    Attributes:
+        changes: for each step, in whitened coordinates.
+        unseen: for each cluster, a direction that no other cluster determines, or 0.
+    """
+
+    codes: Int[Array, " n"]
+    n_clusters: Scalar
+    changes: tuple[ByCluster, ...]
+    unseen: ByCluster
+
+    @staticmethod
+    def of(terms: Terms, slots: int) -> "Clustered":
+        """The problem's `cluster` holds codes below `slots`."""
+        rows, codes = terms.of_all_rows(), terms.fitted.problem.cluster.astype(jnp.int32)
+
+        def pooled(values: ByRow) -> ByUnit:
+            return _cluster_sums(values * rows.counts[None, :], codes, slots)
+
+        def without_own(step: StepTerms) -> Callable[[ByCluster], ByCluster]:
+            """Multiplies each cluster's vector by the whitened Hessian of all other clusters."""
+
+            def product(vectors: ByCluster) -> ByCluster:
+                fitted = jnp.sum(step.whitened * vectors[:, codes], axis=0)
+                return vectors - pooled(step.whitened * (step.curvature * fitted)[None, :])
+
+            return product
+
+        n, first = terms.n, rows.steps[0]
+        count = total((pooled(jnp.ones_like(first.score)[None, :])[0] > 0).astype(n.dtype))
+        # The jackknife's (G − 1)/G, over the (n − 1)/n that HC3 leaves out.
+        factor = jnp.sqrt((count - 1) / count * n / (n - 1))
+        changes = tuple(
+            factor * _solve(without_own(s), pooled(s.whitened * s.score[None, :]))
+            for s in rows.steps
+        )
+        # A mixture of a cluster's own rows has a part along whatever it alone determines.
+        mixture = 1 + 2 * jnp.cos(jnp.arange(len(codes), dtype=n.dtype))
+        probe = pooled(first.whitened * (first.curvature * mixture)[None, :])
+        probe /= jnp.maximum(jnp.linalg.norm(probe, axis=0, keepdims=True), jnp.finfo(n.dtype).tiny)
+        unseen = probe - _solve(without_own(first), without_own(first)(probe))
+        return Clustered(terms, rows, codes, count, changes, unseen)
+
+    def pooled(self, values: ByRow) -> ByUnit:
+        return _cluster_sums(values * self.rows.counts[None, :], self.codes, self.unseen.shape[1])
+
+    def counts(self, rows: RowTerms) -> Float[Array, " units"]:
+        return jnp.ones_like(self.unseen[0])
+
+    def whitened_terms(self, rows: RowTerms) -> list[Float[Array, "p units"]]:
+        return list(self.changes)
+
+    def unit_terms(self, loadings: Loadings, rows: RowTerms) -> UnitTerms:
+        changes = dot(jnp.hstack(loadings.steps), jnp.vstack(self.changes))
+        return UnitTerms(changes, changes)
+
+    def is_unknown(self, loadings: Loadings) -> Bool[Array, " k"]:
+        along = jnp.abs(dot(loadings.steps[0], self.unseen)).max(axis=1)
+        rounding = _UNSEEN * _tolerance(along.dtype) * jnp.linalg.norm(loadings.steps[0], axis=1)
+        return loadings.is_unknown | (along > rounding) | (self.n_clusters < 2)
+
+    def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
+        """G − 1, or fewer if under half as many clusters of one size would weigh as much.
+
+        With 15 unequal clusters, G − 1 alone covered as little as 91%, and this 93% to 97%.
+        """
+        parts = self.pooled(variances_of(self.rows))
+        effective = jnp.sum(parts, axis=1) ** 2 / jnp.sum(parts * parts, axis=1)
+        return jnp.maximum(jnp.fmin(2 * (effective - 1), self.n_clusters - 1), 1)
+
+
+def _cluster_sums(values: ByRow, codes: Int[Array, " n"], slots: int) -> ByUnit:
+    return jax.ops.segment_sum(values.T, codes, slots).T
+
+
+_UNSEEN = 30  # How many times its tolerance the error of `_solve` may be.
+
+
+def _tolerance(dtype: jnp.dtype) -> float:
+    return float(jnp.finfo(dtype).eps) ** 0.5
+
+
+class _Descent(NamedTuple):
+    solution: ByCluster
+    residual: ByCluster
+    direction: ByCluster
+    is_open: Bool[Array, " clusters"]
+    steps: Int[Array, ""]
+
+
+def _solve(product: Callable[[ByCluster], ByCluster], sides: ByCluster) -> ByCluster:
+    """Conjugate gradients for every cluster at once, which needs no matrix for any of them.
+
+    The matrices have eigenvalues in [0, 1], nearly all close to 1, so few steps are needed. A
+    direction of eigenvalue 0, such as that of a cluster's own dummy, is left alone.
+    """
+
+    def inner(a: ByCluster, b: ByCluster) -> Float[Array, " clusters"]:
+        return jnp.sum(a * b, axis=0)
+
+    goal, flat = _tolerance(sides.dtype) ** 2 * inner(sides, sides), _tolerance(sides.dtype) ** 0.8
+
+    def step(s: _Descent) -> _Descent:
+        moved, before = product(s.direction), inner(s.residual, s.residual)
+        curvature = inner(s.direction, moved)
+        goes = s.is_open & (curvature > flat * inner(s.direction, s.direction))
+        length = jnp.where(goes, before / curvature, 0)[None, :]
+        residual = s.residual - length * moved
+        after = inner(residual, residual)
+        direction = residual + jnp.where(goes, after / before, 0)[None, :] * s.direction
+        solution = s.solution + length * s.direction
+        return _Descent(solution, residual, direction, goes & (after > goal), s.steps + 1)
+
+    start = _Descent(jnp.zeros_like(sides), sides, sides, goal > 0, jnp.int32(0))
+    limit = 2 * len(sides)  # Half as many would do without rounding.
+    return lax.while_loop(lambda s: s.is_open.any() & (s.steps < limit), step, start).solution
+
+
+class Dependence(NamedTuple):
+    """Which kind a program is compiled for.
+
+    Attributes:
+        cluster_slots: a bound on the number of clusters, or 0 if there are none.
+    """
+
+    is_serial: bool = False
+    cluster_slots: int = 0
+
+    def units(self, terms: Terms, lags: Scalar | None) -> Independent:
+        if self.cluster_slots:
+            return Clustered.of(terms, self.cluster_slots)
+        return Serial.of(terms, lags) if self.is_serial else Independent(terms)

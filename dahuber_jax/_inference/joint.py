@@ -1,0 +1,138 @@
+"""One test of several contrasts at once."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import betainc
+from jaxtyping import Array, Float
+
+from .._inputs.arrays import nan_filled
+from .._inputs.data import Axis
+from .._model.problem import Scalar
+from .._numerics.factorizations import eigh, right_singular
+from .._numerics.rows import dot
+from .contrasts import Contrasts
+from .dependence import Dependence
+from .ends import least_statistic
+from .fitted import Fitted
+from .pairing import Pair, SingleFit
+from .results import labelled_frame
+from .sandwich import loading_covariance, spread
+from .student import Values
+from .terms import Loadings, PerContrast, Terms
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class JointTest(NamedTuple):
+    """Each array has the fit's batch axes.
+
+    Attributes:
+        statistic: it has about an F distribution on `n_restrictions` and `df` degrees of freedom.
+        pvalue: 1 if the data does not determine every contrast, or leaves no degree of freedom.
+        n_restrictions: the rank of the contrasts.
+    """
+
+    statistic: Values
+    pvalue: Values
+    n_restrictions: Values
+    df: Values
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A pandas table of numbers, with a row for each replication."""
+        return labelled_frame(self._asdict(), None)
+
+
+def _orthonormal(loadings: Loadings) -> tuple[Float[Array, "k k"], Scalar]:
+    """A matrix that makes the loadings orthonormal, and their rank. Its further rows are 0."""
+    stacked = jnp.hstack(loadings.steps)
+    k, p = stacked.shape
+    singular, directions = right_singular(jnp.pad(stacked.T, ((0, max(k - p, 0)), (0, 0))))
+    is_kept = singular > jnp.finfo(singular.dtype).eps ** 0.75 * singular[0]
+    inverse = jnp.where(is_kept, 1 / singular, 0)
+    return inverse[:, None] * directions, jnp.sum(is_kept.astype(singular.dtype))
+
+
+def _combined(loadings: Loadings, mixture: Float[Array, "m k"]) -> Loadings:
+    steps = tuple(dot(mixture, step) for step in loadings.steps)
+    return Loadings(steps, jnp.ones_like(mixture[:, 0]), jnp.zeros(len(mixture), bool))
+
+
+def _joint_test(
+    dependence: Dependence,
+    fitted: Fitted,
+    arrays: tuple[Float[Array, "k p"], PerContrast],
+    lags: Scalar | None,
+) -> JointTest:
+    """Wald's statistic is the largest t² of any combination of the contrasts.
+
+    So this finds that combination, and takes its t with the allowances for bias and skewness.
+    """
+    (contrasts, null), terms = jax.lax.stop_gradient(arrays), Terms.of(fitted)
+    units, given = dependence.units(terms, lags), terms.loadings(contrasts)
+    mixture, rank = _orthonormal(given)
+    loadings, tiny = _combined(given, mixture), jnp.finfo(rank.dtype).tiny
+    differences = fitted.line.values(contrasts) - null
+    differences = dot(mixture, jnp.where(given.size > 0, differences / given.size, 0))
+
+    variances, axes = eigh(loading_covariance(units, loadings))
+    floor = jnp.finfo(rank.dtype).eps * variances[-1] + tiny
+    direction = dot(axes, dot(differences, axes) * (floor / jnp.maximum(variances, floor)))
+    direction = direction[None, :] / (jnp.abs(direction).max() + tiny)
+    t = least_statistic(dot(direction, differences), spread(units, _combined(loadings, direction)))
+
+    hotelling_df = units.df(lambda rows: loadings.even_variances(rows).sum(0, keepdims=True), rank)
+    is_known = ~units.is_unknown(given).any() & (rank > 0) & (hotelling_df[0] > rank - 1)
+    df = jnp.where(is_known, hotelling_df[0] - rank + 1, 0)
+    statistic = jnp.where(is_known, t[0] ** 2 / rank * df / hotelling_df[0], 0)
+    # Past this, the distribution no longer changes, and the incomplete beta function loses digits.
+    bounded = jnp.minimum(df, jnp.finfo(df.dtype).eps ** -0.5)
+    pvalue = betainc(bounded / 2, rank / 2, bounded / (bounded + rank * statistic))
+    return JointTest(statistic, jnp.where(is_known, jnp.maximum(pvalue, tiny), 1), rank, df)
+
+
+def joint_test(
+    fit: SingleFit,
+    X: Any,
+    y: Any = None,
+    contrasts: Any = None,
+    *,
+    null: Any = 0.0,
+    axis: Axis = None,
+    weights: Any = None,
+    counts: Any = None,
+    groups: Any = None,
+    cluster: Any = None,
+    lags: int | str | None = None,
+) -> JointTest:
+    """Test that all the contrasts are 0. With one contrast, the p-value is that of `inference`.
+
+    Args:
+        contrasts: as in `inference`; rows act on the intercept and then the slopes. The default
+            is every slope.
+        null: the contrasts' values under the hypothesis.
+        fit, X, y, axis, weights, counts, groups, cluster, lags: as in `inference`.
+
+    >>> import numpy as np, dahuber_jax as dh
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 3))
+    >>> y = X[:, 0] + rng.standard_t(3, 200)
+    >>> fit = dh.huber_regression(X, y)
+    >>> print(dh.joint_test(fit, X, y, [[0, 0, 1, 0], [0, 0, 0, 1]]).pvalue > 0.05)
+    True
+    """
+    if contrasts is None and getattr(fit, "formula", None) is not None:
+        y, contrasts = None, y  # A formula's frame holds y.
+    pair = Pair.of(fit, X, y, axis, weights, counts, groups, cluster, lags)
+    pair.check_unshrunk()
+    if contrasts is None:
+        contrasts = np.eye(len(pair.names))[int(pair.model.intercept and not pair.is_mean) :]
+    matrix, names = Contrasts.of(pair, contrasts)
+    null = nan_filled(null, "null")
+    null = pair.for_each(null[..., None] if null.ndim == 0 else null, 1, "null")
+    if null.shape[-1] not in (1, len(names)):
+        raise ValueError(f"`null` must have one value, or one for each of {len(names)} contrasts.")
+    return pair.run(_joint_test, pair.dependence, (matrix, null), pair.lags)
