@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .._inputs.arrays import rearranged
 from .._inputs.data import Axis
 from .._inputs.options import check_choice
-from .._model.problem import Scalar
+from .._runtime.precision import AnyArray
 from .bootstrap import Plan, Seed, bootstrap, refit_changes, seed_numbers
 from .contrasts import Contrasts
 from .dependence import Dependence
@@ -25,13 +25,13 @@ _LARGEST_COV = 1024  # Contrasts. Their covariance would otherwise outgrow all e
 
 
 class _Own(NamedTuple):
-    contrasts: Float[Array, "k p"] | None
+    contrasts: AnyArray | None  # Of shape (k, p).
     fit: SingleFit | None  # For the bootstrap.
 
 
 class _Shared(NamedTuple):
     critical: CriticalValue
-    lags: Scalar | None
+    lags: AnyArray | None
     seed: Seed | None
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from .._numerics.rows import cross_product, dot
 from .dependence import Independent
 from .ends import Spread
+from .student import Values
 from .terms import Loadings, PerContrast, RowTerms
 
 _CHUNK = 16  # Contrasts that are worked on at once, unless there are more coefficients than this.
@@ -89,7 +90,7 @@ def loading_covariance(units: Independent, loadings: Loadings) -> Float[Array, "
     return (product + product.T) / 2
 
 
-def covariance(units: Independent, loadings: Loadings, stderr: PerContrast) -> Float[Array, "k k"]:
+def covariance(units: Independent, loadings: Loadings, stderr: Values) -> Float[Array, "k k"]:
     """The diagonal is `stderr` squared, whose sum of squares has lost no digits."""
     product = loading_covariance(units, loadings)
     variances = jnp.diag(product)
