@@ -28,6 +28,11 @@ class Section(NamedTuple):
     estimators: dict[str, Callable[[Any, Array], Any]]
 
 
+@jax.jit  # As one operation, it leaves the draws the same program as the other estimators'.
+def _least_squares(X: Array, y: Array) -> Array:
+    return jnp.linalg.lstsq(X - X.mean(axis=0, keepdims=True), y)[0]
+
+
 def _sections(options: argparse.Namespace) -> list[Section]:
     sparse = np.zeros(options.lasso_d)
     sparse[:5] = 3
@@ -48,7 +53,7 @@ def _sections(options: argparse.Namespace) -> list[Section]:
             np.resize([1.0, -1.0], options.regression_d),
             options.regression_reps,
             {
-                "least squares": lambda X, y: jnp.linalg.lstsq(X - X.mean(0)[None], y)[0],
+                "least squares": _least_squares,
                 "one step": dh.huber_regression,
                 "two steps": functools.partial(dh.huber_regression, method="two_step"),
             },

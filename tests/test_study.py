@@ -1,6 +1,8 @@
+import concurrent.futures
 import os
 import pickle
 import signal
+import socket
 import threading
 
 import jax
@@ -55,7 +57,7 @@ def test_the_summary_matches_theory(study):
     table = study.summary(lambda shift: shift)
     frame = table.to_frame()
     assert list(frame)[:5] == ["noise", "shift", "estimator", "n_reps", "n_failed"]
-    assert len(frame) == 8
+    assert frame.estimator.tolist() == ["plain", "huber"] * 4
     assert frame[frame.estimator == "huber"].coverage.isna().all()
     null, moved = (row for row in table[:4] if row["estimator"] == "plain")
     exact = {"bias": 0, "rmse": 500**-0.5, "coverage": 0.95, "length": 3.92 * 500**-0.5}
@@ -110,6 +112,16 @@ def test_fixed_designs_late_draws_and_unnamed_results(x64):
         assert actual.dtype == np.float64
         assert_close(actual[4], value, 1e-12)
     assert [row["estimator"] for row in study.summary()] == ["", "three/0", "three/1", "three/2"]
+
+
+def test_a_cell_reads_an_array_as_it_was_then():
+    effects = np.zeros(2, np.float32)
+
+    def effect(key, size):
+        effects[0] = size
+        return effects + 0 * jax.random.uniform(key)
+
+    assert [r[0, 0] for r in run(1, effect, factors={"size": [1, 2, 3]}).results] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -197,12 +209,57 @@ def test_a_killed_study_resumes_to_the_same_bits(study, tmp_path):
     assert all(path.stat().st_mtime_ns == time for path, time in kept.items())
 
 
+def on_one_of_two_hosts(address, rank, folder):
+    """Each host has two devices. The second has lost a file of its own checkpoint."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(address, 2, rank)
+    options = {"factors": {"noise": ["pareto"], "shift": [0.0, 0.5]}, "checkpoint": folder}
+    run(301, **options)
+    if rank == 1:
+        os.remove(f"{folder}/cell-1-from-0-to-301.npz")
+    with open(f"{folder}.pickle", "wb") as file:
+        pickle.dump([cell["huber"].mean for cell in run(**options).results], file)
+
+
+@pytest.mark.exhaustive
+def test_two_hosts_resume_together(study, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def host(rank):
+        call = f"on_one_of_two_hosts({address!r}, {rank}, {str(tmp_path / str(rank))!r})"
+        script = f"from tests.test_study import *; {call}"
+        return run_python("-c", script, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for rank, result in enumerate(pool.map(host, (0, 1))):
+            assert result.returncode == 0, result.stderr
+            means = pickle.loads((tmp_path / f"{rank}.pickle").read_bytes())
+            assert_close(means, [cell["huber"].mean for cell in study.results[2:]], 1e-4)
+    assert len({np.load(p)["fingerprint"].item() for p in tmp_path.glob("*/cell-0-*")}) == 1
+
+
+@pytest.mark.exhaustive
+def test_four_devices():
+    script = """
+from tests.test_study import *
+jax.config.update("jax_num_cpu_devices", 4)
+(cell,) = run(3000, factors={"noise": "pareto", "shift": 0.0}).results
+for i in range(0, 3000, 299):
+    expected = replicate(jax.random.fold_in(jax.random.key(0), i), "pareto", 0.0)
+    assert_close(cell["huber"].mean[i], expected["huber"].mean, 1e-4)
+"""
+    result = run_python("-c", script, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    assert result.returncode == 0, result.stderr
+
+
 def test_plots(study):
     table = study.summary(lambda shift: shift)
     left, right = table.plot("rmse", "shift")
     assert (left.get_title(), right.get_title()) == ("normal", "pareto")
     expected = [row["rmse"] for row in table[4:] if row["estimator"] == "huber"]
-    assert right.containers[0].lines[0].get_ydata().tolist() == expected
+    assert right.containers[1].lines[0].get_ydata().tolist() == expected
     rows = [row | {"noise": f"${row['noise']}^$"} for row in table]
     ax = plots.study_measure(rows, "coverage", "noise", ax=plt.subplots()[1])
     ax.figure.canvas.draw()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -86,7 +87,7 @@ def _row(outcome: Outcome, quantiles: Sequence[float]) -> Row:
     n_sound = len(outcome.truth)
     row: Row = {"n_reps": outcome.n_reps, "n_failed": outcome.n_reps - n_sound}
     if n_sound < 2:  # The same columns, all NaN.
-        outcome = Outcome(0, *(v if v is None else np.zeros((2, 1), v.dtype) for v in outcome[1:]))
+        outcome = jax.tree.map(lambda v: np.zeros((2, 1), np.result_type(v)), outcome)
     with np.errstate(invalid="ignore"):  # An infinite length, or no nonzero truth to find.
         for name, value, error in _measures(outcome, quantiles):
             pair = (float(value), float(error)) if n_sound >= 2 else (np.nan, np.nan)

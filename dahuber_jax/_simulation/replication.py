@@ -160,4 +160,6 @@ def trace_split(replicate: Callable[[Array], Any], key: Array) -> Replication:
         )
         for part in parts
     )
-    return Replication(stages, [part.shared for part in parts], structure, True)
+    # The next cell is traced before this one runs, and may write to an array that both read.
+    shared = [[np.array(v) if isinstance(v, np.ndarray) else v for v in p.shared] for p in parts]
+    return Replication(stages, shared, structure, True)

@@ -85,9 +85,10 @@ def split(closed: Jaxpr, arguments: list[Any]) -> list[Part]:
     if closed.effects or not unstable.IS_ADMITTED:  # Printing, say, must keep its order.
         return whole(closed, arguments)
     body = unstable.body_of(closed)
-    *known, index = *body.constvars, *body.invars
+    known, index = [*body.constvars, *body.invars[:-1]], body.invars[-1]
     values = dict(zip(known, [*closed.consts, *arguments], strict=True))
-    parts, outputs = [], body.outvars
+    parts: list[Part] = []
+    outputs = body.outvars
     for given in filter(None, (_drawn(body.eqns, index), {index})):
         part, outputs = _part(closed, values, given, outputs)
         if not outputs:  # The results do not depend on the key.

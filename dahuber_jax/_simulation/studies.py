@@ -1,5 +1,6 @@
 """A factorial Monte Carlo study: every cell of a design, on the same keys."""
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -117,8 +118,17 @@ class _Job(NamedTuple):
     new_stages: set[Stage]
 
 
+def _with_dicts(tree: Any, kind: type[dict[Any, Any]]) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return kind((name, _with_dicts(part, kind)) for name, part in tree.items())
+
+
 def _traced_cell(replicate: Callable[..., Any], key: Array, cell: Cell) -> Replication:
-    replication = trace_split(functools.partial(replicate, **cell), key)
+    # JAX would sort a plain dict, and a table should list the estimators in the caller's order.
+    replication = trace_split(
+        lambda key: _with_dicts(replicate(key, **cell), collections.OrderedDict), key
+    )
     if is_traced(*jax.tree.leaves(replication.shared)):
         raise ValueError("`study` cannot run under jit, vmap or grad. Use `simulate`.")
     if not replication.shapes:
@@ -202,7 +212,7 @@ def study(
         machine.compile(job.replication, job.new_stages)
         return job
 
-    replications = (stored.pop(i, None) or trace(cell) for i, cell in enumerate(cells))
+    replications = (stored.pop(i) if i in stored else trace(cell) for i, cell in enumerate(cells))
     jobs = _jobs(replications, int(n_reps), store)
     results, seconds = [], []
     with progress_bar(len(cells) * n_reps, progress) as bar:
@@ -213,5 +223,5 @@ def study(
             seconds.append(time.perf_counter() - start)
             with unstable.outside_traces():
                 leaves = list(map(restored, job.leaves, job.replication.shapes))
-            results.append(job.replication.structure.unflatten(leaves))
+            results.append(_with_dicts(job.replication.structure.unflatten(leaves), dict))
     return Study(design, int(n_reps), cells, results, seconds)

@@ -99,8 +99,10 @@ def study_measure(
     varying = [n for n in table.labels if n != against and len({row[n] for row in rows}) > 1]
     by_line = varying if ax else [name for name in varying if name == "estimator"]
     panels = _grouped(rows, [name for name in varying if name not in by_line])
-    colors = {label: f"C{number}" for number, label in enumerate(_grouped(rows, by_line))}
-    axes, legend = [ax] if ax else _panels(len(panels)), {}
+    colors = {label: f"C{number}" for number, label in enumerate(_grouped(table, by_line))}
+    is_rate = measure in ("coverage", "rejection", "tpr", "fdr")
+    axes: list[Any] = [ax] if ax else _panels(len(panels), shares_y=is_rate)
+    legend: dict[str, Any] = {}
     for panel, (title, part) in zip(axes, panels.items(), strict=True):
         legend |= _draw_measure(panel, _grouped(part, by_line), measure, against, colors)
         panel.set_title(title, parse_math=False, fontsize="medium")
@@ -111,10 +113,13 @@ def study_measure(
     return axes[0] if len(axes) == 1 else np.array(axes)
 
 
-def _panels(count: int) -> list[Any]:
+def _panels(count: int, shares_y: bool) -> list[Any]:
     if count == 1:
         return [labelled_axes(None, "", "")]
     n_rows = -(-count // 4)
     n_columns = -(-count // n_rows)
-    figure = plt.figure(figsize=(3.2 * n_columns, 3 * n_rows), layout="constrained")
-    return [figure.add_subplot(n_rows, n_columns, number + 1) for number in range(count)]
+    size = (3.2 * n_columns, 3 * n_rows)
+    grid = plt.subplots(n_rows, n_columns, figsize=size, sharey=shares_y, layout="constrained")[1]
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return list(grid.flat[:count])
