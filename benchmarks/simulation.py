@@ -1,16 +1,35 @@
 """Monte Carlo throughput with the sampling counted, its scaling over cores, and its memory.
 
 python -m benchmarks.simulation
+python -m benchmarks.simulation studies [CHECKOUT]
+
+The second times whole studies in new processes; and the main job of another checkout, if given.
 """
 
 import functools
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
 
 import jax
 import numpy as np
 
 import dahuber_jax as dh
 
-from .timing import Table, best_time, describe_machine, duration, in_fresh_process, loop, optional
+from .timing import (
+    Table,
+    best_time,
+    describe_machine,
+    duration,
+    in_fresh_process,
+    loop,
+    optional,
+    seconds,
+)
+
+ROOT = pathlib.Path(__file__).parent.parent
 
 
 def mean(key):
@@ -76,5 +95,28 @@ def main():
     print(f"\nTen million means: {duration(run.warm)}, peak {run.memory_after / 2**20:.0f} MiB")
 
 
+def process_time(*arguments, folder=ROOT):
+    command = [sys.executable, *arguments]
+    return seconds(
+        lambda: subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL, check=True)
+    )
+
+
+def studies(other=None):
+    describe_machine()
+    manual = (ROOT / "docs" / "simulation.md").read_text()
+    first, *later = re.findall(r"```py(?:thon)?\n(.*?)```", manual, re.DOTALL)
+    table = Table("in a new process", "time")
+    table.row("the manual's first study", duration(process_time("-c", first)))
+    with tempfile.TemporaryDirectory() as cache:
+        settings = next(code for code in later if "jax-cache" in code)
+        script = "import jax\n" + settings.replace('"jax-cache"', repr(cache)) + first
+        process_time("-c", script)
+        table.row("the same, from JAX's persistent cache", duration(process_time("-c", script)))
+    table.row("the main job", duration(process_time("-m", "dahuber_jax")))
+    if other:
+        table.row(f"that of {other}", duration(process_time("-m", "dahuber_jax", folder=other)))
+
+
 if __name__ == "__main__":
-    main()
+    studies(*sys.argv[2:]) if sys.argv[1:2] == ["studies"] else main()
