@@ -12,7 +12,7 @@ from jaxtyping import Bool
 
 from .._runtime.policy import is_off_host
 from .._runtime.precision import AnyArray, host_dtype, namespace
-from .frames import as_frame
+from .frames import as_frame, has_index
 
 SPARSE_LIMIT = 100_000_000  # Entries of the dense copy: 800 MB in float64.
 
@@ -63,15 +63,9 @@ def _from_column(column: nw.Series[Any], name: str) -> AnyArray:
 
 
 def _from_table(table: nw.DataFrame[Any], name: str) -> np.ndarray:
-    dtypes = set(table.schema.values())
-    if not dtypes:
-        return np.empty(table.shape)
-    # One plain type needs no copy. pandas' nullable types would give objects, slowly.
-    if len(dtypes) == 1 and dtypes.pop() in (nw.Float64, nw.Float32, nw.Int64):
-        is_short = len(table) <= 1000
-        if (array := (table if is_short else table.head(1)).to_numpy()).dtype != object:
-            return array if is_short else table.to_numpy()
     columns = [_from_column(c, f"Column {c.name!r} of {name}") for c in table.iter_columns()]
+    if not columns:
+        return np.empty(table.shape)
     return np.stack(columns, dtype=host_dtype(*columns)).T
 
 
@@ -109,6 +103,11 @@ def as_array(value: Any, name: str) -> AnyArray:
         return _numeric(np.asarray(value), name)
     if isinstance(value, jax.Array):
         return _numeric(value, name)
+    if has_index(value):
+        # narwhals takes longer than a small fit to read types that are NumPy's already.
+        dtypes = set(value.dtypes) if value.ndim == 2 else {value.dtype}
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in dtypes):
+            return value.to_numpy(host_dtype(*(np.empty(0, dtype) for dtype in dtypes)))
     if (frame := as_frame(value)) is not None:
         return (
             _from_column(frame, name) if isinstance(frame, nw.Series) else _from_table(frame, name)
@@ -130,6 +129,8 @@ def as_array(value: Any, name: str) -> AnyArray:
 
 def mask_of(value: Any) -> Bool[np.ndarray, "..."] | None:
     """Where a masked array, or a list of them, is masked; `None` if nowhere."""
+    if type(value) is np.ndarray:
+        return None
     if _holds_masks(value):
         value = _as_masked(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -149,7 +150,7 @@ def nan_filled(value: Any, name: str) -> AnyArray:
 
 def for_reading(array: AnyArray) -> AnyArray:
     """The array as NumPy's if that copies nothing. JAX would compile for each new shape."""
-    return array if is_off_host(array) else np.asarray(array)
+    return array if isinstance(array, np.ndarray) or is_off_host(array) else np.asarray(array)
 
 
 def rearranged(function: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:

@@ -80,10 +80,10 @@ def sample_problem(
     if 0 in shape:
         raise ValueError(f"`{name}` holds no observations: its shape is {shape}.")
     from_end = [index - len(shape) for index in axes]
-    problem = Problem(_observations_last(array, from_end))
     kind, given = given_weights(weights, counts)
     if given is not None:
-        problem = problem._replace(**{kind: _sample_weights(given, kind, x, shape, from_end)})
+        given = _sample_weights(given, kind, x, shape, from_end)
+    problem = Problem(_observations_last(array, from_end), **{kind: given})
     masks = [None if mask is None else _observations_last(mask, from_end)]
     return without_dropped_rows(problem, masks, nan_policy)
 
@@ -122,18 +122,22 @@ def regression_problem(
         weights, counts = like(weights, "weights", y), like(counts, "counts", y)
     problem, X_mask = _matrix_problem(X, weights, counts, labels)
     n, y_mask = problem.X.shape[-2], mask_of(y)
-    problem = problem._replace(y=rows_last(as_array(y, "y"), "y", n, by_column))
+    problem = Problem(rows_last(as_array(y, "y"), "y", n, by_column), *problem[1:])
     if 0 in problem.y.shape:
         raise ValueError(f"`y` holds no observations: its shape is {problem.y.shape}.")
-    check_batch_shapes(problem)
+    if problem.y.ndim > 1 or problem.X.ndim > 2:
+        check_batch_shapes(problem)
     masks = [X_mask, None if y_mask is None else rows_last(y_mask, "y", n)]
     return without_dropped_rows(problem, masks, nan_policy)
 
 
 def check_batch_shapes(problem: Problem) -> None:
-    shapes = {k: v.shape[: v.ndim - len(AXES[k])] for k, v in problem.fields().items()}
-    shapes = {name: shape for name, shape in shapes.items() if shape}
-    if len(set(shapes.values())) > 1:
+    shapes = {
+        name: value.shape[: value.ndim - len(AXES[name])]
+        for name, value in problem.fields().items()
+        if value.ndim > len(AXES[name])
+    }
+    if len(shapes) > 1:
         try:
             np.broadcast_shapes(*shapes.values())
         except ValueError:

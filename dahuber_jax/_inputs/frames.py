@@ -38,13 +38,15 @@ def as_frame(value: Any) -> Frame | None:
 
 
 def is_table(value: Any) -> bool:
+    if isinstance(value, _UNLABELLED):
+        return False
     return value.ndim == 2 if has_index(value) else isinstance(as_frame(value), nw.DataFrame)
 
 
 def row_labels(*data: Any) -> Index | None:
     """The index of the first of `data` that has one. It sets the order of the rows."""
     for value in data:
-        if has_index(value):
+        if type(value) is not np.ndarray and has_index(value):
             return value.index
     return None
 

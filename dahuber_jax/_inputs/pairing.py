@@ -99,7 +99,9 @@ def in_column_order(X: Any, names: Names | None) -> Any:
 
     A Series is one row, matched by its index; for a fit of one column it may be that column.
     """
-    if names and len(names) == 1 and not is_table(X) and not isinstance(X, Mapping):
+    if isinstance(X, Mapping):
+        return nan_filled(_by_name(X, names, "X", "the fit"), "X").T
+    if names and len(names) == 1 and not is_table(X):
         is_row = has_index(X) and isinstance(names[0], str) and names[0] in X.index
         if not is_row:
             _positions(column_names(X) or names, names, "X", "the fit")
@@ -109,5 +111,4 @@ def in_column_order(X: Any, names: Names | None) -> Any:
 
 def new_rows(X: Any, names: Names | None) -> AnyArray:
     """Predictors for a fit whose columns have these names; NaN where they are masked."""
-    rows = nan_filled(in_column_order(X, names), "X")
-    return rows.T if isinstance(X, Mapping) else rows
+    return nan_filled(in_column_order(X, names), "X")

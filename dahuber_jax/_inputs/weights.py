@@ -3,6 +3,7 @@
 Arrays on an accelerator are checked there, so that only the answers reach the host.
 """
 
+import contextlib
 from typing import Any
 
 import jax
@@ -12,6 +13,12 @@ from .._model.problem import Problem
 from .._runtime.precision import AnyArray, is_traced, namespace
 from .arrays import filled, for_reading, rearranged
 from .options import check_choice
+
+
+def _at_once(*arrays: AnyArray | None) -> contextlib.AbstractContextManager[None]:
+    """A scope where checks of concrete JAX arrays give answers, even inside a trace."""
+    is_plain = all(array is None or type(array) is np.ndarray for array in arrays)
+    return contextlib.nullcontext() if is_plain else jax.ensure_compile_time_eval()
 
 
 def given_weights(weights: Any, counts: Any) -> tuple[str, Any]:
@@ -25,8 +32,8 @@ def read_weights(value: Any, name: str) -> AnyArray:
     """Weights or counts as an array. A masked one is 0."""
     array = filled(value, name, 0)
     if not is_traced(array):
-        with jax.ensure_compile_time_eval():
-            if (for_reading(array) < np.zeros((), array.dtype)).any():
+        with _at_once(array):
+            if (for_reading(array) < array.dtype.type(0)).any():
                 raise ValueError(f"`{name}` must not be negative.")
     return array
 
@@ -52,10 +59,9 @@ def _check_sums(name: str, weights: AnyArray) -> None:
 
 def _within_float32(weights: np.ndarray) -> np.ndarray:
     """A multiple of relative weights that survives a cast to the data's precision."""
-    largest = weights.max(axis=-1, keepdims=True)
-    # The bounds leave room for weights 1e28 times smaller, and spare ordinary ones a copy.
-    is_extreme = ((largest > 1e10) & (largest < np.inf)) | ((largest < 1e-10) & (largest > 0))
-    return weights / np.where(is_extreme, largest, 1) if is_extreme.any() else weights
+    # The bound leaves room for weights 1e28 times smaller, and spares ordinary ones a copy.
+    exponents = np.frexp(weights.max(axis=-1, keepdims=True))[1]
+    return np.ldexp(weights, -exponents) if abs(exponents).max() > 32 else weights
 
 
 def _rows_with_nan(problem: Problem, weights: AnyArray | None) -> list[AnyArray]:
@@ -87,7 +93,7 @@ def without_dropped_rows(problem: Problem, masks: list[Any], nan_policy: str) ->
     dropped = [mask for mask in masks if mask is not None]
     if weights is None and not dropped and nan_policy == "propagate":
         return problem
-    with jax.ensure_compile_time_eval():
+    with _at_once(weights, problem.y, problem.X):
         missing = [] if nan_policy == "propagate" else _rows_with_nan(problem, weights)
         for rows in dropped + missing if nan_policy == "omit" else dropped:
             weights = _zeroed(weights, rows)
@@ -114,7 +120,7 @@ def observation_count(problem: Problem) -> int | np.float64 | None:
         return problem.size[0]
     if is_traced(counts, weights):
         return None
-    with jax.ensure_compile_time_eval():
+    with _at_once(counts, weights):
         if weights is not None:
-            counts = _zeroed(counts, for_reading(weights) == np.zeros((), weights.dtype))
+            counts = _zeroed(counts, for_reading(weights) == weights.dtype.type(0))
         return np.float64(_sums(for_reading(counts)).max())
