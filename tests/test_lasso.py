@@ -127,6 +127,26 @@ def test_float32_keeps_tau_when_a_wild_value_is_fitted_exactly():
     assert_same_fit(narrow, full, 1e-3)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_saturated_float32_fit_has_the_right_gradient_or_says_not(transform):
+    X, y = data(n=300, d=500)
+
+    def held_out_loss(penalty, X, y):
+        fit = dh.huber_lasso(X[:200], y[:200], penalty)
+        return ((fit.predict(X[200:]) - y[200:]) ** 2).mean(), fit
+
+    step = 1e-7
+    expected = (
+        (held_out_loss(1e-3 + step, X, y)[0] - held_out_loss(1e-3 - step, X, y)[0]) / 2 / step
+    )
+    gradient, fit = transform(jax.grad(held_out_loss, has_aux=True))(1e-3, *map(np.float32, (X, y)))
+    assert fit.converged or transform is jax.jit
+    if fit.converged:
+        assert np.count_nonzero(fit.coef) < 200
+        assert gradient == pytest.approx(expected, rel=0.05)
+
+
 def test_a_large_x_is_not_copied():
     X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(500, 20_000), (500,)])
     program = jax.jit(lambda X, y: dh.huber_lasso(X, y, 0.1).coef).lower(X, y).compile()

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .._inputs.arrays import aligned, column_names, is_pandas
+from .._inputs.arrays import for_reading
 from .._inputs.data import regression_problem, with_options
+from .._inputs.frames import column_names
 from .._inputs.options import linear_settings
+from .._inputs.pairing import per_column
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Settings, Solution
 from .._runtime.precision import is_traced, namespace
@@ -76,20 +78,49 @@ class LassoPath(LassoFit):
 F = TypeVar("F", bound=LassoFit)
 
 
-def _lasso_problem(
-    X: Any, y: Any, weights: Any, counts: Any, nan_policy: str, penalty_factor: Any, **options: Any
-) -> Problem:
+def _read(
+    X: Any,
+    y: Any,
+    *,
+    method: str = "one_step",
+    fit_intercept: bool = True,
+    penalty_factor: Any = None,
+    standardize: bool = True,
+    loss: Loss | str = huber,
+    weights: Any = None,
+    counts: Any = None,
+    nan_policy: str = "propagate",
+    **numeric: Any,
+) -> tuple[Problem, Settings]:
+    settings = linear_settings(
+        loss, method, fit_intercept, standardize=bool(standardize), kind="l1"
+    )
     problem = regression_problem(X, y, weights, counts, nan_policy)
-    labels = X.columns if is_pandas(X) and X.ndim == 2 else None
-    factor = aligned(penalty_factor, "penalty_factor", labels, "the columns of `X`")
-    problem = with_options(problem, penalty_factor=factor, **options)
+    factor = per_column(penalty_factor, "penalty_factor", X)
+    problem = with_options(problem, penalty_factor=factor, **numeric)
     d = problem.X.shape[-1]
     if factor is not None and problem.penalty_factor.shape[-1:] != (d,):
         raise ValueError(
             f"`penalty_factor` must have one value for each of the {d} columns of `X`, but its "
             f"shape is {problem.penalty_factor.shape}."
         )
-    return problem
+    return problem, settings
+
+
+def read_path(
+    X: Any, y: Any, penalties: Any, n_penalties: int = DEFAULT_GRID_SIZE, **options: Any
+) -> tuple[Problem, Settings]:
+    """What the arguments of `huber_lasso_path` ask for."""
+    problem, settings = _read(X, y, penalties=penalties, **options)
+    if penalties is not None:
+        grid = for_reading(problem.penalties)
+        if grid.ndim == 0 or grid.size == 0:
+            raise ValueError(f"`penalties` must be a list of penalties, not of shape {grid.shape}.")
+        problem = problem._replace(penalties=namespace(grid).sort(grid, axis=-1)[..., ::-1])
+        n_penalties = grid.shape[-1]
+    elif not isinstance(n_penalties, int | np.integer) or n_penalties < 1:
+        raise ValueError(f"`n_penalties` must be a whole number, 1 or more, not {n_penalties!r}.")
+    return problem, settings._replace(grid_size=int(n_penalties))
 
 
 def _is_unpenalized(problem: Problem) -> bool:
@@ -179,12 +210,23 @@ def huber_lasso(
     >>> print(np.flatnonzero(dh.huber_lasso(X, y, 0.8).coef))
     [7]
     """
-    settings = linear_settings(
-        loss, method, fit_intercept, standardize=bool(standardize), kind="l1"
-    )
-    options = {"ridge": ridge, "z": z, "tau": tau, "tol": tol, "max_iter": max_iter}
-    problem = _lasso_problem(
-        X, y, weights, counts, nan_policy, penalty_factor, penalty=penalty, **options
+    problem, settings = _read(
+        X,
+        y,
+        penalty=penalty,
+        method=method,
+        fit_intercept=fit_intercept,
+        penalty_factor=penalty_factor,
+        ridge=ridge,
+        standardize=standardize,
+        z=z,
+        tau=tau,
+        loss=loss,
+        weights=weights,
+        counts=counts,
+        nan_policy=nan_policy,
+        tol=tol,
+        max_iter=max_iter,
     )
     return reported(fit_lasso(problem, settings, column_names(X)))
 
@@ -213,7 +255,7 @@ def huber_lasso_path(
 
     Args:
         penalties: a grid of shape (..., k), which is sorted to fall. The default starts where the
-            first slope is about to leave zero, and ends well below the noise level.
+            first slope is about to leave zero, and ends past the penalty that predicts best.
         n_penalties: the length of the default grid.
 
     >>> import numpy as np, dahuber_jax as dh
@@ -223,20 +265,23 @@ def huber_lasso_path(
     >>> print(path.coef.shape, np.count_nonzero(path.coef, axis=1)[:3])
     (50, 50) [0 1 1]
     """
-    settings = linear_settings(
-        loss, method, fit_intercept, standardize=bool(standardize), kind="l1"
+    problem, settings = read_path(
+        X,
+        y,
+        penalties,
+        n_penalties,
+        method=method,
+        fit_intercept=fit_intercept,
+        penalty_factor=penalty_factor,
+        ridge=ridge,
+        standardize=standardize,
+        z=z,
+        tau=tau,
+        loss=loss,
+        weights=weights,
+        counts=counts,
+        nan_policy=nan_policy,
+        tol=tol,
+        max_iter=max_iter,
     )
-    options = {"ridge": ridge, "z": z, "tau": tau, "tol": tol, "max_iter": max_iter}
-    problem = _lasso_problem(
-        X, y, weights, counts, nan_policy, penalty_factor, penalties=penalties, **options
-    )
-    if penalties is not None:
-        grid = problem.penalties
-        if grid.ndim == 0 or grid.size == 0:
-            raise ValueError(f"`penalties` must be a list of penalties, not of shape {grid.shape}.")
-        problem = problem._replace(penalties=namespace(grid).sort(grid, axis=-1)[..., ::-1])
-        n_penalties = grid.shape[-1]
-    elif not isinstance(n_penalties, int | np.integer) or n_penalties < 1:
-        raise ValueError(f"`n_penalties` must be a whole number, 1 or more, not {n_penalties!r}.")
-    settings = settings._replace(grid_size=int(n_penalties))
     return reported(fit_path(problem, settings, column_names(X)))

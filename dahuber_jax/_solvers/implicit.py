@@ -11,13 +11,13 @@ from jax import Array, lax
 from .._model.design import Design, Scaling
 from .._model.equations import Equations
 from .._model.losses import FAR, clip
+from .._model.penalty import Penalty
 from .._model.problem import Problem, Settings, Stage, Status
 from .._numerics.rows import LARGE, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
 from .._runtime.branches import when
-from .lasso import on_working_set, penalty_weights, with_intercept
-from .path import entry_penalty
 from .truncation import clipped_mean
+from .working_set import Indices, on_working_set, with_intercept
 
 
 class System(NamedTuple):
@@ -109,11 +109,11 @@ def _solve_on_support(
 
         return jax.vmap(solve, 1, 1)(sides)
 
-    def solve_on(indices: Array | None) -> Array:
+    def solve_on(indices: Indices) -> Array:
         n, d = design.X.shape
         if indices is None and d > max(n, 64):
             return by_conjugate_gradients()
-        at: Any = slice(None) if indices is None else with_intercept(indices)
+        at = with_intercept(indices)
         part = design if indices is None else design.select(indices)
         basis = hessian_basis(part, problem.mass, curvatures, used[at], ridge[at])
         return jnp.zeros_like(sides).at[at].set(dot(basis, dot(basis.T, sides[at])))
@@ -153,10 +153,8 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
     used = design.present
     penalized = settings.penalized and problem.X is not None
     if penalized:
-        deviation = design.moments(data.mass).deviation
-        strength, scale = penalty_weights(data, settings, deviation)
-        is_unpenalized = (strength == 0) | ((data.penalty == 0) & (strength < jnp.inf))
-        used &= (solved.theta != 0) | is_unpenalized
+        solved_penalty = Penalty.of(data, settings, design.moments(data.mass).deviation)
+        used &= solved_penalty.times(data.penalty).is_active(solved.theta)
 
     def equations(root: Array, problem: Problem) -> Array:
         theta, tau = root[:-1], root[-1]
@@ -168,11 +166,9 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         tied_scores = weigh(jnp.where(tied, r, 0), stated.mass)
         balance = -design.pull(jnp.where(collapsed, tied_scores, tau * stated.row_scores(r / tau)))
         if penalized:
-            strength, scale = penalty_weights(problem, settings, _deviations(problem, design))
-            force = _finite(problem.penalty) / unit * _finite(strength) * jnp.sign(solved.theta)
-            if problem.ridge is not None:
-                force += problem.ridge * scale * (scale * theta)
-            balance += jnp.where(collapsed, 0, stated.n * force)
+            penalty = Penalty.of(problem, settings, _deviations(problem, design))
+            slopes = penalty.times(_finite(problem.penalty) / unit).derivative(theta)
+            balance += jnp.where(collapsed, 0, stated.n * slopes)
         # Away from zero scale these residuals are never all 0, where the root has no slope.
         spread = jnp.where(collapsed, 1, r)
         implied = stated.implied_tau(spread, tau, jnp.zeros_like(tau), differentiable=True)[0]
@@ -184,7 +180,7 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         )
         curvatures = jnp.where(collapsed, weigh(tied.astype(r.dtype), data.mass), curvatures)
         if penalized:
-            ridge = jnp.sqrt(data.n * (0 if data.ridge is None else data.ridge)) * scale
+            ridge = jnp.sqrt(data.n * solved_penalty.ridge) * solved_penalty.scale
             return _solve_on_support(design, data, curvatures, used, ridge, sides)
         if design.width == 1:
             mass = total(curvatures)
@@ -221,5 +217,4 @@ def top_penalty(problem: Problem, settings: Settings, empty: Stage, center: Arra
     stated = Equations.of(problem, settings, empty.size)
     scores = weigh(settings.loss.score(stated.scaled(r), tau), stated.counts)
     gradient = design.pull(scores) / problem.n
-    strength = penalty_weights(problem, settings, _deviations(problem, design))[0]
-    return entry_penalty(gradient, strength)
+    return Penalty.of(problem, settings, _deviations(problem, design)).entry(gradient)
