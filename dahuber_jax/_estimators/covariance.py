@@ -17,8 +17,8 @@ from .._inputs.narrowing import narrowed
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Status
-from .._runtime.policy import is_off_host
-from .._runtime.precision import AnyArray, host_dtype, is_traced, jax_dtype, namespace
+from .._runtime.precision import AnyArray, is_traced, jax_dtype, namespace
+from .array_functions import needs_jax, run_on_arrays
 from .fits import STATIC
 from .gram import Outcome, clipped_columns, gram, ledoit_wolf, with_diagonal
 from .pairwise import blended, pairwise_moments
@@ -108,31 +108,6 @@ def _covariance(options: _Options, problem: Problem, share: AnyArray) -> Covaria
     )
 
 
-@jax.jit(static_argnums=0)
-def _compiled(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
-    with jax.numpy_rank_promotion("allow"):
-        return _covariance(options, problem, share)
-
-
-def _in_jax(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
-    dtype = jax_dtype(problem.X)
-    X, origin = narrowed(problem.X, -2, dtype)
-    arrays = jax.tree.map(lambda v: jnp.asarray(v, dtype), (problem._replace(X=X), share))
-    fit = _compiled(options, *arrays)
-    if origin is None:
-        return fit
-    return dataclasses.replace(fit, mean=fit.mean + jnp.broadcast_to(origin, fit.mean.shape))
-
-
-def _on_host(options: _Options, problem: Problem, share: AnyArray) -> CovarianceFit:
-    arrays = jax.tree.map(lambda v: np.asarray(v, host_dtype(problem.X)), (problem, share))
-    with np.errstate(all="ignore"):
-        fit = _covariance(options, *arrays)
-    if namespace(problem.X, problem.counts, problem.weights) is jnp:
-        return jax.device_put(fit)
-    return jax.tree.map(lambda leaf: leaf[()], fit)
-
-
 def _read_share(shrinkage: Any) -> AnyArray:
     share = as_array(shrinkage, "shrinkage")
     if not is_traced(share) and not np.all((np.asarray(share) >= 0) & (np.asarray(share) <= 1)):
@@ -195,6 +170,10 @@ def huber_cov(
     problem = rows_problem(X, weights, counts, nan_policy)
     share = _read_share(0 if shrinks_itself else shrinkage)
     _check_size(problem, share, method)
-    route = _in_jax if any(map(is_off_host, (*problem, share))) else _on_host
-    fit = route(options, problem, share)
+    data, origin = problem.X, None
+    if needs_jax(problem, share):
+        data, origin = narrowed(data, -2, jax_dtype(data))
+    fit = run_on_arrays(_covariance, options, [data], problem._replace(X=data), share)
+    if origin is not None:
+        fit = dataclasses.replace(fit, mean=fit.mean + jnp.broadcast_to(origin, fit.mean.shape))
     return reported(dataclasses.replace(fit, feature_names=column_names(X)))

@@ -13,6 +13,7 @@ from .._inputs.arrays import as_array
 from .._inputs.options import as_loss, numeric_options
 from .._model.losses import FAR, Loss, clip
 from .._numerics.rows import reduce_rows
+from .._runtime.policy import policy_for
 from .._runtime.precision import jax_dtype
 from .threshold import (
     AxisName,
@@ -95,7 +96,8 @@ def _clipped_mean(
     kept_z = step.keep * step.z_of_all(n_nonzero, step.last_seen)
 
     def read(trial: Each) -> Reading:
-        sums = reduce_rows(functools.partial(_column_sums, loss, trial), gradients, least=_BLOCK)
+        of_rows = functools.partial(_column_sums, loss, trial)
+        sums = reduce_rows(of_rows, gradients, policy=policy_for(), least=_BLOCK)
         inside, outside, nonzero, *scores = across_devices(sums, axis_name)
         z = step.z_of_all(step.keep * n_nonzero + nonzero, step.n_seen)
         z_of_batch = jnp.minimum(z, default_z(step.batch_size, nonzero, step.batch_size))

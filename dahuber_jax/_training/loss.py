@@ -18,8 +18,9 @@ from .._inputs.pairing import like
 from .._inputs.weights import observation_count, without_dropped_rows
 from .._model.losses import Loss, huber
 from .._model.problem import Problem
-from .._numerics.control import choose
+from .._runtime.branches import choose
 from .._runtime.precision import AnyArray, is_traced, jax_dtype
+from .._runtime.programs import program
 from .state import Batch, TauState, init_tau, scales, updated
 from .threshold import AxisName, Each
 
@@ -65,7 +66,7 @@ def _step(
     return value * jnp.where(failed, new.tau, 1), choose(failed, state, new)
 
 
-_compiled_step = jax.jit(_step, static_argnums=0)
+_compiled_step = program(_step)
 
 
 def _common_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from .._numerics.majority import _vote
+from .._numerics.majority import tally
 from .._runtime.precision import AnyArray, namespace
 from .threshold import (
     AxisName,
@@ -83,11 +83,10 @@ class Batch(NamedTuple):
 
 def _majority_candidate(batch: Batch) -> Each:
     """The value that over half of the targets share. If there is none, it is any of them."""
-    zero = batch.targets.dtype.type(0)
-    tally = lax.reduce((batch.targets, batch.counts), (zero, zero), _vote, [batch.counts.ndim - 1])
+    own = tally(batch.targets, batch.counts)
     if batch.axis_name is None:
-        return tally[0]
-    winner = lax.reduce(lax.all_gather(tally, batch.axis_name), (zero, zero), _vote, [0])[0]
+        return own[0]
+    winner = tally(*lax.all_gather(own, batch.axis_name, axis=own[0].ndim))[0]
     return lax.pmax(winner, batch.axis_name)  # This tells `shard_map` that the devices agree.
 
 
