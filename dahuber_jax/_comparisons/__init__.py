@@ -1,3 +1,6 @@
 """Comparisons of two samples, and tests of many means at once."""
 
-__all__: list[str] = []
+from .many import MultipleTests, multiple_tests
+from .two_samples import Comparison, compare
+
+__all__ = ["Comparison", "MultipleTests", "compare", "multiple_tests"]
