@@ -102,7 +102,7 @@ def test_counts_masks_and_axis(rng):
     assert_close(dh.whole_sample_loss(masked), kept)
     assert_close(dh.whole_sample_loss(masked, np.zeros(30)), kept)
     assert_close(dh.whole_sample_loss(0.0, y, nan_policy="omit"), kept)
-    assert_close(dh.whole_sample_loss(0.0, y, weights=7.0 * (counts > 0)), kept)
+    assert_close(dh.whole_sample_loss(0.0, y, weights=7 * (counts > 0)), kept)
 
 
 def test_series_are_paired_by_label(rng):

@@ -104,7 +104,8 @@ def _paired(
     problem = problem._replace(X=rearranged(lambda values: values[..., None], laid_out(fitted)))
     if weights is not None:
         is_observed = rearranged(lambda values: values != 0, problem.weights)
-        problem = problem._replace(counts=is_observed, weights=None, cluster=problem.weights)
+        as_floats = rearranged(lambda values: values.astype(float), problem.weights)
+        problem = problem._replace(counts=is_observed, weights=None, cluster=as_floats)
 
     axes = range(len(shape)) if axis is None else np.atleast_1d(axis)
     return problem, _count_examples(problem, shape[axes[0]] if len(axes) else 1)
@@ -115,7 +116,7 @@ def _count_examples(problem: Problem, n_rows: int) -> AnyArray:
     if problem.counts is None:
         return np.float64(n_rows)
     by_row = for_reading(problem.counts).reshape(*problem.counts.shape[:-1], n_rows, -1)
-    return by_row.max(axis=-1).sum(axis=-1)
+    return by_row.max(axis=-1).sum(axis=-1, dtype=float)
 
 
 def _mean_loss(
