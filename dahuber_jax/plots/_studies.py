@@ -109,7 +109,8 @@ def study_measure(
         if ax or panel.get_subplotspec().is_first_col():
             panel.set_ylabel(measure)
     if by_line:
-        add_legend(axes[0], legend)
+        first_row = [panel for panel in axes if ax or panel.get_subplotspec().is_first_row()]
+        add_legend(first_row[-1], legend)
     return axes[0] if len(axes) == 1 else np.array(axes)
 
 
