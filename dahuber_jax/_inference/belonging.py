@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from .._model.problem import Flag, PerRow, Scalar, Status
 from .._numerics.rows import dot, total, weigh
 from .fitted import Fitted, Rows, Scores
+from .layout import in_memory
 
 # The check allows ten times the solvers' default `tol`, by the precision of the fit.
 _TOLERANCE = {False: 1e-6, True: 1e-3}
@@ -39,13 +40,12 @@ def belongs(fitted: Fitted) -> Flag:
 
     def of_block(rows: Rows) -> tuple[Scalar, Scalar, list[_Sums]]:
         rounding = _rounding(fitted, rows, eps)
-        steps = [_sums(fitted, rows, *step, rounding) for step in enumerate(fitted.scores(rows))]
+        steps = [_sums(fitted, rows, *step, rounding) for step in enumerate(rows.scores)]
         return total(rows.counts), total(rounding, rows.counts), steps
 
     n, all_rounding, steps = fitted.reduce(of_block)
     # A column far from 0 may have been rounded again since the fit, as `jax.jit` does.
-    drift = _ULPS * eps * jnp.abs(line.center) / fitted.column_scales
-    drift = jnp.pad(drift, (int(model.intercept), 0))
+    drift = _ULPS * eps * jnp.pad(jnp.abs(line.center), (int(model.intercept), 0)) / fitted.scales
 
     holds = jnp.isfinite(all_rounding)
     for step, (sums, tau) in enumerate(zip(steps, line.taus, strict=True)):
@@ -77,23 +77,25 @@ def _rounding(fitted: Fitted, rows: Rows, eps: float) -> PerRow:
     """How much of each residual may be rounding."""
     line, slopes = fitted.line, jnp.abs(fitted.line.coef)
     offsets = jnp.abs(line.levels[0]) + jnp.sum(slopes * jnp.abs(line.center))
-    terms = jnp.sum(slopes[:, None] * jnp.abs(rows.columns), axis=0)
-    return _ULPS * eps * (jnp.abs(rows.residuals[-1]) + terms + offsets)
+    sizes = jnp.pad(slopes, (int(fitted.model.intercept), 0)) * fitted.scales
+    terms = dot(sizes, jnp.abs(rows.design))
+    rounding = _ULPS * eps * (jnp.abs(rows.residuals[-1]) + terms + offsets)
+    return in_memory(rounding, fitted.model.policy)
 
 
 def _sums(fitted: Fitted, rows: Rows, step: int, scores: Scores, rounding: PerRow) -> _Sums:
-    tau, design, counts = fitted.line.taus[step], fitted.design(rows), rows.counts
+    tau, design, counts = fitted.line.taus[step], rows.design, rows.counts
     inner = rows.weights if fitted.solves_for_z(step) else None
-    u = jnp.abs(weigh(rows.residuals[step], inner)) / tau
+    u = jnp.abs(weigh(rows.residuals[step], inner)) * (1 / tau)
     # Far beyond τ a score is flat, so there rounding changes it little.
-    blur = weigh(rounding, rows.weights) / jnp.maximum(u / 2, 1)
-    inside, relative_blur = jnp.minimum(u, 1), jnp.minimum(blur / tau, 1)
+    blur = in_memory(weigh(rounding, rows.weights) / jnp.maximum(u / 2, 1), fitted.model.policy)
+    inside, relative_blur = jnp.minimum(u, 1), jnp.minimum(blur * (1 / tau), 1)
     largest_mass = counts if rows.weights is None else counts * jnp.maximum(rows.weights, 1)
     return _Sums(
         dot(design, counts * scores.kept),
         dot(design * design, largest_mass),
         total(scores.kept**2, counts),
-        total(jnp.minimum(blur / fitted.unit, _ALL_BLUR) ** 2, counts),
+        total(jnp.minimum(blur * (1 / fitted.unit), _ALL_BLUR) ** 2, counts),
         total(inside**2, counts),
         total(relative_blur * (2 * inside + relative_blur), counts),
     )

@@ -48,12 +48,11 @@ class Independent:
 
     def whitened_terms(self, rows: RowTerms) -> list[Float[Array, "p units"]]:
         """For each step, the terms that loadings turn into `UnitTerms.for_stderr`."""
-        return [self.pooled(s.whitened * (s.score / s.slack)[None, :]) for s in rows.steps]
+        return [self.pooled(s.whitened * (s.score * s.inflation**2)[None, :]) for s in rows.steps]
 
-    def unit_terms(self, loadings: Loadings, rows: RowTerms) -> UnitTerms:
-        pulls = loadings.pulls(rows)
-        hc3 = [s.score / s.slack for s in rows.steps]
-        hc2 = [s.score * lax.rsqrt(s.slack) for s in rows.steps]
+    def unit_terms(self, loadings: Loadings, pulls: list[ByRow], rows: RowTerms) -> UnitTerms:
+        hc3 = [s.score * s.inflation**2 for s in rows.steps]
+        hc2 = [s.score * s.inflation for s in rows.steps]
         hc2[-1] *= rows.unclipped_pull
 
         def summed(scores: list[PerRow]) -> ByUnit:
@@ -183,7 +182,7 @@ class Clustered(_Together):
     def whitened_terms(self, rows: RowTerms) -> list[Float[Array, "p units"]]:
         return list(self.changes)
 
-    def unit_terms(self, loadings: Loadings, rows: RowTerms) -> UnitTerms:
+    def unit_terms(self, loadings: Loadings, pulls: list[ByRow], rows: RowTerms) -> UnitTerms:
         changes = dot(jnp.hstack(loadings.steps), jnp.vstack(self.changes))
         return UnitTerms(changes, changes)
 

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from .._model.losses import Loss, clip
 from .._model.problem import PerRow, Problem, Scalar
 from .._numerics.rows import dot, reduce_rows, weigh
-from .._runtime.policy import policy_for
+from .._runtime.policy import LARGE, PORTABLE, Policy
+from .layout import by_column, in_memory
 from .skewness import RESTORED
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Model(NamedTuple):
 
     Attributes:
         eps: the precision that the fit was made in.
+        is_quick: whether the program gives up on an ill-conditioned design, and so fits a kernel.
     """
 
     loss: Loss
@@ -34,6 +36,8 @@ class Model(NamedTuple):
     penalized: bool
     truncated: bool
     eps: float
+    is_quick: bool = False
+    policy: Policy = PORTABLE
 
     @property
     def is_shrunk(self) -> bool:
@@ -75,15 +79,6 @@ class Line(NamedTuple):
         return jnp.concatenate([level[None], other.coef - self.coef])
 
 
-class Rows(NamedTuple):
-    """A block of rows. Those that were not observed hold zeros, and have a count of 0."""
-
-    columns: Float[Array, "d n"]  # Of X − center.
-    residuals: tuple[PerRow, ...]  # Of each step.
-    counts: PerRow
-    weights: PerRow | None
-
-
 class Scores(NamedTuple):
     """One step's weighted residuals, split at ±τ.
 
@@ -95,30 +90,55 @@ class Scores(NamedTuple):
     curvature: PerRow  # The slope of `kept` in the residual.
 
 
+class Rows(NamedTuple):
+    """A block of rows. Those that were not observed hold zeros, and have a count of 0.
+
+    Attributes:
+        design: a row of ones if there is an intercept, and then the columns of X − center.
+        residuals, scores: of each step.
+    """
+
+    design: Float[Array, "p n"]
+    residuals: tuple[PerRow, ...]
+    scores: tuple[Scores, ...]
+    counts: PerRow
+    weights: PerRow | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Fitted:
-    """A fit and its data, for one replication. Only the `live` ones carry derivatives."""
+    """A fit and its data, for one replication. Only the `live` ones carry derivatives.
+
+    Attributes:
+        scales, unit: the largest entry of each row of the design, and the largest restored
+            residual. `Rows` has the design and the scores in these units, so sums stay in range.
+        whole: all the rows, unless they are so many that each pass works them out block by block.
+    """
 
     model: Model
     line: Line
     problem: Problem
     live_line: Line
     live_problem: Problem
-    column_scales: Float[Array, " d"]  # The largest |X − center|, or 1 if that is 0.
-    unit: Scalar  # The largest restored residual. Sums use these two units, to stay in range.
+    scales: Float[Array, " p"]
+    unit: Scalar
+    whole: Rows | None = None
 
     @staticmethod
     def of(model: Model, line: Line, problem: Problem) -> "Fitted":
-        frozen, ones = lax.stop_gradient((line, problem)), map(jnp.ones_like, (line.coef, line.z))
-        raw = Fitted(model, *frozen, line, problem, *ones)
+        ones = jnp.ones_like(line.estimates), jnp.ones_like(line.z)
+        raw = Fitted(model, *lax.stop_gradient((line, problem)), line, problem, *ones)
+        if raw._largest.size <= LARGE:
+            raw = dataclasses.replace(raw, whole=raw._rows(raw.problem))
 
         def largest(rows: Rows) -> tuple[Array, Scalar]:
-            sizes = [jnp.abs(scores.restored).max() for scores in raw.scores(rows)]
-            return jnp.abs(rows.columns).max(axis=1), jnp.stack(sizes).max()
+            sizes = [jnp.abs(scores.restored).max() for scores in rows.scores]
+            return jnp.abs(rows.design).max(axis=1), jnp.stack(sizes).max()
 
         sizes = raw.reduce(largest, combine=jnp.maximum)
         scales, unit = (jnp.where(size > jnp.finfo(size.dtype).tiny, size, 1) for size in sizes)
-        return dataclasses.replace(raw, column_scales=scales, unit=unit)
+        scaled = dataclasses.replace(raw, scales=scales, unit=unit)
+        return dataclasses.replace(scaled, whole=raw.whole and scaled._in_units(raw.whole))
 
     @property
     def width(self) -> int:
@@ -133,51 +153,64 @@ class Fitted:
             return identity
         return jnp.vstack([jnp.pad(-self.line.center, (1, 0), constant_values=1), identity[1:]])
 
-    def rows(self, part: Problem) -> Rows:
-        """The rows of `problem`, or of a block of it."""
-        center, levels = self.line.from_origins()
-        counts = weigh(jnp.ones_like(part.y), part.observed_counts)
-        columns, slopes_part = jnp.zeros((0, len(counts)), counts.dtype), jnp.zeros_like(counts)
-        if part.X is not None:
-            columns = jnp.where(counts[None, :] > 0, part.X.T - center[:, None], 0)
-            slopes_part = dot(self.line.coef, columns)
-        residuals = [jnp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
-        return Rows(columns, tuple(residuals), counts, part.weights)
-
-    def reduce(self, function: Callable[[Rows], T], combine: Callable[..., Array] = jnp.add) -> T:
-        """Combine `function` over blocks of rows, so that no temporary is as large as X."""
-        y, X = self.problem.y, self.problem.X
-        return reduce_rows(
-            lambda _, part: function(self.rows(part)),
-            y if X is None else X,  # Its size sets the length of a block.
-            Problem(y, X, self.problem.counts, self.problem.weights),
-            policy=policy_for(),
-            combine=combine,
-            least=1024,
-        )
-
-    def design(self, rows: Rows) -> Float[Array, "p n"]:
-        """The columns in their own units, after a row of ones if there is an intercept."""
-        ones = jnp.ones((int(self.model.intercept), len(rows.counts)), rows.counts.dtype)
-        return jnp.concatenate([ones, rows.columns * (1 / self.column_scales)[:, None]])
-
     def solves_for_z(self, step: int) -> bool:
         """Whether this step's τ solves C(τ) = z. Then it clips the weighted residuals."""
         return step == 1 or not (self.model.tau_is_fixed or self.model.two_step)
 
-    def scores(self, rows: Rows) -> tuple[Scores, ...]:
-        """Each step's scores, in multiples of `unit`."""
-        return tuple(self._scores(rows, step) for step in range(len(rows.residuals)))
+    def all_rows(self) -> Rows:
+        return self.whole or self._in_units(self._rows(self.problem))
 
-    def _scores(self, rows: Rows, step: int) -> Scores:
-        inner, outer = (rows.weights, None) if self.solves_for_z(step) else (None, rows.weights)
-        r, loss, tau = weigh(rows.residuals[step], inner), self.model.loss, self.line.taus[step]
+    def reduce(self, function: Callable[[Rows], T], combine: Callable[..., Array] = jnp.add) -> T:
+        """Combine `function` over blocks of rows, so that no temporary is as large as a large X."""
+        if self.whole is not None:
+            return function(self.whole)
+        problem = self.problem
+        return reduce_rows(
+            lambda _, part: function(self._in_units(self._rows(part))),
+            self._largest,  # Its size sets the length of a block.
+            Problem(problem.y, problem.X, problem.counts, problem.weights),
+            policy=self.model.policy,
+            combine=combine,
+            least=1024,
+        )
+
+    @property
+    def _largest(self) -> Array:
+        return self.problem.y if self.problem.X is None else self.problem.X
+
+    def _rows(self, part: Problem) -> Rows:
+        """The rows of `problem`, or of a block of it, in the data's own units."""
+        (center, levels), policy = self.line.from_origins(), self.model.policy
+        counts = weigh(jnp.ones_like(part.y), part.observed_counts)
+        columns, slopes_part = jnp.zeros((0, len(counts)), counts.dtype), jnp.zeros_like(counts)
+        if part.X is not None:
+            columns = by_column(part.X, policy) - center[:, None]
+            columns = jnp.where(counts[None, :] > 0, columns, 0)
+            slopes_part = dot(self.line.coef, columns)
+        ones = jnp.ones((int(self.model.intercept), len(counts)), counts.dtype)
+        residuals = [jnp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
+        design, residuals, counts = in_memory(
+            (jnp.vstack([ones, columns]), residuals, counts), policy
+        )
+        scores = tuple(self._scores(r, part.weights, step) for step, r in enumerate(residuals))
+        return Rows(design, tuple(residuals), scores, counts, part.weights)
+
+    def _scores(self, r: PerRow, weights: PerRow | None, step: int) -> Scores:
+        inner, outer = (weights, None) if self.solves_for_z(step) else (None, weights)
+        r, loss, tau = weigh(r, inner), self.model.loss, self.line.taus[step]
         tau = jnp.where(tau == 0, jnp.inf, tau)
-        u = r / tau
+        u = r * (1 / tau)
         # Where u is too small to hold its digits, every loss is quadratic.
         kept = jnp.where(jnp.abs(u) < jnp.finfo(u.dtype).eps, r, tau * loss.unit_score(u))
+        restored = clip(r, RESTORED * tau)
         return Scores(
-            weigh(kept * (1 / self.unit), outer),
-            weigh(clip(r, RESTORED * tau) * (1 / self.unit), outer),
-            weigh(loss.unit_curvature(u), rows.weights),
+            weigh(kept, outer), weigh(restored, outer), weigh(loss.unit_curvature(u), weights)
         )
+
+    def _in_units(self, rows: Rows) -> Rows:
+        inverse = 1 / self.unit
+        scores = [Scores(inverse * s.kept, inverse * s.restored, s.curvature) for s in rows.scores]
+        design, scores = in_memory(
+            (rows.design * (1 / self.scales)[:, None], scores), self.model.policy
+        )
+        return rows._replace(design=design, scores=tuple(scores))

@@ -80,7 +80,8 @@ def inference_on(
         plan = Plan.of(n_boot, level, has_repeats(pair.problem))
         own, shared = own._replace(fit=pair.fit), shared._replace(seed=seed_numbers(seed))
     if contrasts is None and at is None:
-        result = pair.run(_inference, (pair.dependence, plan), own, shared)
+        fits_kernel = plan is None and pair.dependence == Dependence()
+        result = pair.run(_inference, (pair.dependence, plan), own, shared, fits_kernel)
         return result._replace(names=pair.names, groups=pair.group_labels)
 
     if contrasts is not None and at is not None:

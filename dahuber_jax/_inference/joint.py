@@ -84,7 +84,9 @@ def _joint_test(
     direction = direction[None, :] / (jnp.abs(direction).max() + tiny)
     t = least_statistic(dot(direction, differences), spread(units, _combined(loadings, direction)))
 
-    hotelling_df = units.df(lambda rows: loadings.even_variances(rows).sum(0, keepdims=True), rank)
+    hotelling_df = units.df(
+        lambda rows: terms.even_variances(loadings, rows).sum(0, keepdims=True), rank
+    )
     is_known = ~units.is_unknown(given).any() & (rank > 0) & (hotelling_df[0] > rank - 1)
     df = jnp.where(is_known, hotelling_df[0] - rank + 1, 0)
     statistic = jnp.where(is_known, t[0] ** 2 / rank * df / hotelling_df[0], 0)

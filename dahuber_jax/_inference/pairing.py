@@ -16,7 +16,7 @@ from .._inputs.data import Axis, regression_problem, sample_problem, with_groups
 from .._inputs.narrowing import narrowed
 from .._inputs.pairing import in_column_order
 from .._model.problem import Flag, Problem
-from .._runtime.policy import is_off_host
+from .._runtime.policy import PORTABLE, Policy, is_off_host
 from .._runtime.precision import AnyArray, is_traced, jax_dtype, namespace
 from .belonging import belongs
 from .dependence import Dependence
@@ -28,6 +28,8 @@ T = TypeVar("T")
 SingleFit = MeanFit | RegressionFit
 # Of a static option, one replication, arrays of its own, and arrays that the batch shares.
 Program = Callable[[Any, Fitted, Any, Any], T]
+
+_KERNEL_BATCH = 64  # A kernel runs three times as fast, but takes twice as long to compile.
 
 
 class Formula(Protocol):
@@ -58,18 +60,32 @@ def line_of(fit: SingleFit) -> Line:
     return Line(estimates, coef, center, levels, taus, fit.z, fit.status, fit.tol)
 
 
+class _Static(NamedTuple):
+    program: Program[Any]
+    model: Model
+    option: Hashable
+    policy: Policy = PORTABLE  # The runtime fills this in.
+
+
 def _checked(
-    static: tuple[Program[T], Model, Hashable],
-    problem: Problem,
-    extras: tuple[Line, Any],
-    shared: tuple[Any],
-) -> tuple[T, Flag]:
-    (program, model, option), (line, own) = static, extras
-    fitted = Fitted.of(model, line, problem)
+    static: _Static, problem: Problem, extras: tuple[Line, Any], shared: tuple[Any]
+) -> tuple[Any, Flag]:
+    """The program's result, and whether the data is the fit's own."""
+    line, own = extras
+    fitted = Fitted.of(static.model._replace(policy=static.policy), line, problem)
     is_own = belongs(fitted)
     is_sound = is_own & ~jnp.isnan(line.taus[0])
-    result = program(option, fitted, own, *shared)
+    result = static.program(static.option, fitted, own, *shared)
     return jax.tree.map(lambda leaf: jnp.where(is_sound, leaf, jnp.nan), result), is_own
+
+
+def _quickly_checked(static: _Static, problem: Problem, *arrays: Any) -> tuple[Any, Flag]:
+    """Also whether it gave up, which a quick program says with NaN."""
+    quick = static._replace(model=static.model._replace(is_quick=True))
+    result, is_own = _checked(quick, problem, *arrays)
+    has_nan = jnp.isnan(jnp.concatenate(list(map(jnp.ravel, jax.tree.leaves(result))))).any()
+    line, _ = arrays[0]
+    return (result, is_own), has_nan & is_own & ~jnp.isnan(line.taus[0])
 
 
 def _nothing(*_: Any) -> None:
@@ -191,17 +207,25 @@ class Pair(NamedTuple):
             ) from None
 
     def run(
-        self, program: Program[T], option: Hashable = None, own: Any = None, shared: Any = None
+        self,
+        program: Program[T],
+        option: Hashable = None,
+        own: Any = None,
+        shared: Any = None,
+        fits_kernel: bool = False,
     ) -> T:
         """`program(option, fitted, own, shared)` for each replication. `own` has the batch axes.
 
         Data that the fit was not made on is refused, or under a trace gives NaN.
+        `fits_kernel` says that the program has no sort, scatter or factorisation of its own.
         """
         line, problem = line_of(self.fit), self.problem
+        quick = _quickly_checked if fits_kernel and np.size(line.z) >= _KERNEL_BATCH else None
         if any(map(is_off_host, jax.tree.leaves((line, problem.fields(), own)))):
-            line, problem = self._centered(line)
-        static = program, self.model, option
-        result, is_own = for_each_replication(_checked, static, problem, (line, own), (shared,))
+            (line, problem), quick = self._centered(line), None  # A kernel has no derivatives.
+        result, is_own = for_each_replication(
+            _checked, _Static(program, self.model, option), problem, (line, own), (shared,), quick
+        )
         if not is_traced(is_own) and (count := np.count_nonzero(~np.asarray(is_own))):
             where = f" in {count} of {is_own.size} fits" * (is_own.size > 1)
             raise ValueError(

@@ -33,12 +33,13 @@ class _Sums(NamedTuple):
 
 
 def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
-    plain, kept = units.unit_terms(loadings, rows)
-    clipped = loadings.pulls(rows)[-1] * (rows.clipped * rows.unclipped_pull)[None, :]
+    pulls = units.terms.pulls(loadings, rows)
+    plain, kept = units.unit_terms(loadings, pulls, rows)
+    clipped = pulls[-1] * (rows.clipped * rows.unclipped_pull)[None, :]
     down, up = jnp.minimum(clipped, 0), jnp.maximum(clipped, 0)
     # At zero scale the scores are the whole residuals already.
     is_collapsed = units.terms.fitted.line.taus[-1] == 0
-    share = jnp.where(is_collapsed, 0, lax.rsqrt(rows.steps[-1].slack))[None, :]
+    share = jnp.where(is_collapsed, 0, rows.steps[-1].inflation)[None, :]
     lowered, raised = kept + units.pooled(share * down), kept + units.pooled(share * up)
     restored, counts = lowered + raised - kept, units.counts(rows)
     # Borrowed noise has no sign, so it says nothing of skewness.
@@ -66,13 +67,14 @@ def _spread(units: Independent, loadings: Loadings) -> Spread:
         up_stderr=size * jnp.sqrt(sums.up_variance),
         restored_stderr=size * jnp.sqrt(variance),
         skewness=jnp.where(jnp.isfinite(skewness), skewness, 0),
-        df=units.df(loadings.even_variances),
+        df=units.df(lambda rows: units.terms.even_variances(loadings, rows)),
     )
 
 
 def spread(units: Independent, loadings: Loadings) -> Spread:
     """Contrasts that outnumber the coefficients are taken in chunks, and must be 2ᵐ in number."""
     chunk = max(_CHUNK, 1 << (units.terms.fitted.width - 1).bit_length())
+    chunk = 1 if units.terms.policy.in_kernel else chunk  # There a loop compiles sooner.
     if len(loadings.size) <= chunk:
         return _spread(units, loadings)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, chunk, *leaf.shape[1:]), loadings)
@@ -83,7 +85,9 @@ def loading_covariance(units: Independent, loadings: Loadings) -> Float[Array, "
     """The sandwich covariance of the contrasts, each in multiples of its `size`."""
 
     def middle(rows: RowTerms) -> Array:
-        return cross_product(jnp.vstack(units.whitened_terms(rows)).T, units.counts(rows))
+        return cross_product(
+            jnp.vstack(units.whitened_terms(rows)).T, units.counts(rows), units.terms.policy
+        )
 
     stacked = jnp.hstack(loadings.steps)
     product = dot(dot(stacked, units.reduce(middle)), stacked.T)

@@ -23,14 +23,14 @@ def bell_mccaffrey(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> P
     """
 
     def sums(rows: RowTerms) -> tuple[PerContrast, ...]:
-        v, slack = variances_of(rows), rows.steps[0].slack
+        v, inflation = variances_of(rows), rows.steps[0].inflation
         exact = jnp.where(rows.is_exact, rows.counts, 0)
         # The last is at least the sum over pairs, since bᵢbⱼ ≤ (bᵢ² + bⱼ²)/2.
         return (
             dot(v, rows.counts),
             dot(v, exact),
             dot(v * v, rows.counts - exact),
-            dot(v * v, rows.counts * (1 / slack - 1)),
+            dot(v * v, rows.counts * (inflation**2 - 1)),
         )
 
     whole, borrowed, squares, pairs = terms.reduce(sums)
@@ -46,12 +46,14 @@ def _sum_over_pairs(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> 
     """Σᵢ≠ⱼ bᵢbⱼPᵢⱼ², as the squared norm of a Gram matrix, less the terms with i = j."""
 
     def sums(rows: RowTerms) -> tuple[Float[Array, "k p p"], PerContrast]:
-        whitened, _, curvature, slack = rows.steps[0]
+        whitened, _, curvature, inflation = rows.steps[0]
         # Near leverage 1 the difference would be all rounding.
-        slack_floor = jnp.finfo(slack.dtype).eps ** 0.25
-        b = variances_of(rows) / jnp.maximum(slack, slack_floor)[None, :]
-        grams = lax.map(lambda own: cross_product(whitened.T, own * curvature * rows.counts), b)
-        return grams, dot(b * b, rows.counts * (1 - slack) ** 2)
+        most = jnp.finfo(inflation.dtype).eps ** -0.25
+        b = variances_of(rows) * jnp.minimum(inflation**2, most)[None, :]
+        grams = lax.map(
+            lambda own: cross_product(whitened.T, own * curvature * rows.counts, terms.policy), b
+        )
+        return grams, dot(b * b, rows.counts * (1 - inflation**-2) ** 2)
 
     grams, own_pairs = terms.reduce(sums)
     return jnp.sum(grams * grams, axis=(1, 2)) - own_pairs

@@ -10,13 +10,16 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._model.problem import PerRow, Scalar
 from .._numerics.rows import cross_product, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
 from .._runtime.branches import when
+from .._runtime.policy import Policy
 from .fitted import Fitted, Rows
+from .layout import in_memory, mixed
 
 T = TypeVar("T")
 Square = Float[Array, "p p"]
@@ -32,7 +35,7 @@ class StepTerms(NamedTuple):
     whitened: Float[Array, "p n"]
     score: PerRow
     curvature: PerRow
-    slack: PerRow  # 1 − leverage: the share of its own noise that a row's residual shows.
+    inflation: PerRow  # 1/√(1 − leverage). A residual shows only that share of its row's noise.
 
 
 class RowTerms(NamedTuple):
@@ -43,7 +46,7 @@ class RowTerms(NamedTuple):
         unclipped_pull: the share of its pull that a row would keep if it were not clipped, since
             it would then add to H. Intervals restore what is clipped, so they use this.
         is_exact: marks rows of leverage 1. They show no noise of their own, so their scores are
-            the typical noise, and their slack is 1.
+            the typical noise, and their inflation is 1.
     """
 
     steps: tuple[StepTerms, ...]
@@ -61,16 +64,6 @@ class Loadings(NamedTuple):
     size: PerContrast
     is_unknown: Bool[Array, " k"]  # Whether the data leaves the contrast undetermined.
 
-    def pulls(self, terms: RowTerms) -> list[ByRow]:
-        """For each step, how far a unit of each row's score moves each contrast."""
-        return [dot(own, step.whitened) for own, step in zip(self.steps, terms.steps, strict=True)]
-
-    def even_variances(self, terms: RowTerms) -> ByRow:
-        """The variance of each row's term, if all residuals had a variance of 1."""
-        first, *rest = self.pulls(terms)
-        weights = None if terms.weights is None else terms.weights[None, :]
-        return weigh(sum(rest, first), weights) ** 2
-
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
@@ -82,6 +75,7 @@ class Terms:
         mean_row: with two steps, the row at which the second one measures the level.
         noise: the standard deviation of a typical residual.
         residual_df: n less the rank.
+        whole: as in `Fitted`.
     """
 
     fitted: Fitted
@@ -91,16 +85,17 @@ class Terms:
     noise: Scalar
     n: Scalar
     residual_df: Scalar
+    whole: RowTerms | None = None
 
     @staticmethod
     def of(fitted: Fitted) -> "Terms":
         def sums(rows: Rows) -> tuple[Scalar, Scalar, Scalar, Array]:
-            scores, counts = fitted.scores(rows), rows.counts
+            scores, counts = rows.scores, rows.counts
             return (
                 total(counts),
                 total(scores[0].restored ** 2, counts),
                 total(counts, None if rows.weights is None else rows.weights**2),
-                dot(fitted.design(rows), counts * scores[-1].curvature),
+                dot(rows.design, counts * scores[-1].curvature),
             )
 
         n, squares, weight_squares, last_sums = fitted.reduce(sums)
@@ -108,45 +103,63 @@ class Terms:
         residual_df = n - jnp.round(fitted.width - jnp.trace(undetermined))
         noise = jnp.sqrt(squares / weight_squares * n / residual_df)
         bases = (basis, last_sums[None, :1] ** -0.5)[: len(fitted.line.taus)]
-        return Terms(fitted, bases, undetermined, last_sums / last_sums[0], noise, n, residual_df)
+        terms = Terms(fitted, bases, undetermined, last_sums / last_sums[0], noise, n, residual_df)
+        return dataclasses.replace(terms, whole=fitted.whole and terms._of_rows(fitted.whole))
 
-    def of_rows(self, rows: Rows) -> RowTerms:
-        design, scores = self.fitted.design(rows), self.fitted.scores(rows)
-        whitened = [dot(basis.T, design[: len(basis)]) for basis in self.bases]
-        lengths = [jnp.sum(columns * columns, axis=0) for columns in whitened]
+    @property
+    def policy(self) -> Policy:
+        return self.fitted.model.policy
+
+    def _of_rows(self, rows: Rows) -> RowTerms:
+        design, scores = rows.design, rows.scores
+        whitened = [mixed(basis.T, design[: len(basis)], self.policy) for basis in self.bases]
+        lengths = [dot(jnp.ones_like(columns[:, 0]), columns * columns) for columns in whitened]
+        lengths = in_memory(lengths, self.policy)
         slacks = [1 - own.curvature * length for own, length in zip(scores, lengths, strict=True)]
         # Leverage is good to about √eps in the worst design that is factorised in one pass.
         is_exact = (slacks[0] < jnp.finfo(design.dtype).eps ** 0.4) & (rows.counts > 0)
         is_plain = ~is_exact & (rows.counts > 0)
         borrowed = weigh(jnp.where(is_exact, self.noise, 0), rows.weights)
-        steps = tuple(
-            StepTerms(
-                columns,
+        steps = [
+            (
                 jnp.where(is_plain, own.kept, borrowed),
                 jnp.where(is_plain, own.curvature, 0),
-                jnp.where(is_plain, slack, 1),
+                lax.rsqrt(jnp.where(is_plain, slack, 1)),
             )
-            for own, columns, slack in zip(scores, whitened, slacks, strict=True)
-        )
+            for own, slack in zip(scores, slacks, strict=True)
+        ]
         last = scores[-1]
         clipped = last.restored - jnp.where(self.fitted.line.taus[-1] == 0, 0, last.kept)
         lost_curvature = (1 if rows.weights is None else rows.weights) - last.curvature
         unclipped_pull = 1 / (1 + jnp.maximum(lost_curvature, 0) * lengths[-1])
-        return RowTerms(steps, clipped, unclipped_pull, is_exact, rows.counts, rows.weights)
+        steps, *rest = in_memory((steps, clipped, unclipped_pull, is_exact), self.policy)
+        both = zip(whitened, steps, strict=True)
+        return RowTerms(
+            tuple(StepTerms(q, *own) for q, own in both), *rest, rows.counts, rows.weights
+        )
 
     def of_all_rows(self) -> RowTerms:
-        return self.of_rows(self.fitted.rows(self.fitted.problem))
+        return self.whole or self._of_rows(self.fitted.all_rows())
 
     def reduce(self, function: Callable[[RowTerms], T]) -> T:
         """The sum of `function` over blocks of rows."""
-        return self.fitted.reduce(lambda rows: function(self.of_rows(rows)))
+        if self.whole is not None:
+            return function(self.whole)
+        return self.fitted.reduce(lambda rows: function(self._of_rows(rows)))
+
+    def pulls(self, loadings: Loadings, rows: RowTerms) -> list[ByRow]:
+        """For each step, how far a unit of each row's score moves each contrast."""
+        both = zip(loadings.steps, rows.steps, strict=True)
+        return [mixed(own, step.whitened, self.policy) for own, step in both]
+
+    def even_variances(self, loadings: Loadings, rows: RowTerms) -> ByRow:
+        """The variance of each row's term, if all residuals had a variance of 1."""
+        first, *rest = self.pulls(loadings, rows)
+        return weigh(sum(rest, first), None if rows.weights is None else rows.weights[None, :]) ** 2
 
     def loadings(self, contrasts: Float[Array, "k p"]) -> Loadings:
         """For contrasts that act on the level at the fit's centre, and on the slopes."""
-        scales = jnp.pad(
-            self.fitted.column_scales, (int(self.fitted.model.intercept), 0), constant_values=1
-        )
-        parts = [contrasts / scales[None, :]]
+        parts = [contrasts / self.fitted.scales[None, :]]
         if len(self.bases) == 2:
             # The slopes move the level by their error at the mean row. The rest is the second step.
             level = parts[0][:, :1]
@@ -168,9 +181,11 @@ def _whitening(fitted: Fitted) -> tuple[Square, Square]:
 
     def hessian_in(basis: Square | None) -> Square:
         def of_block(rows: Rows) -> Square:
-            design = fitted.design(rows)
+            design = rows.design
             design = design if basis is None else dot(basis.T, design)
-            return cross_product(design.T, rows.counts * fitted.scores(rows)[0].curvature)
+            return cross_product(
+                design.T, rows.counts * rows.scores[0].curvature, fitted.model.policy
+            )
 
         return fitted.reduce(of_block)
 
@@ -189,4 +204,6 @@ def _whitening(fitted: Fitted) -> tuple[Square, Square]:
         return basis, rest * scales.T / scales
 
     basis, is_sound = cholesky_basis(hessian, jnp.ones(fitted.width, bool))
+    if fitted.model.is_quick:
+        return jnp.where(is_sound, basis, jnp.nan), jnp.zeros_like(hessian)
     return when(~is_sound, revealed, (basis, jnp.zeros_like(hessian)))
