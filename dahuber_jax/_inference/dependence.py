@@ -192,13 +192,13 @@ class Clustered(_Together):
         return loadings.is_unknown | (along > rounding) | (self.n_clusters < 2)
 
     def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
-        """G − 1, or fewer if under half as many clusters of one size would weigh as much.
+        """G − 1, or fewer where a few clusters carry most of the variance.
 
-        With 15 unequal clusters, G − 1 alone covered as little as 91%, and this 93% to 97%.
+        With 15 unequal clusters, G − 1 alone covered as little as 91%, and this 94% to 97.5%.
         """
         parts = self.pooled(variances_of(self.rows))
         effective = jnp.sum(parts, axis=1) ** 2 / jnp.sum(parts * parts, axis=1)
-        return jnp.maximum(jnp.fmin(2 * (effective - 1), self.n_clusters - 1), 1)
+        return jnp.maximum(jnp.fmin(1.5 * (effective - 1), self.n_clusters - 1), 1)
 
 
 def _cluster_sums(values: ByRow, codes: Int[Array, " n"], slots: int) -> ByUnit:

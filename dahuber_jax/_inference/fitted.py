@@ -128,7 +128,7 @@ class Fitted:
     def of(model: Model, line: Line, problem: Problem) -> "Fitted":
         ones = jnp.ones_like(line.estimates), jnp.ones_like(line.z)
         raw = Fitted(model, *lax.stop_gradient((line, problem)), line, problem, *ones)
-        if raw._largest.size <= LARGE:
+        if model.policy.in_kernel or raw._temporaries.size <= LARGE:
             raw = dataclasses.replace(raw, whole=raw._rows(raw.problem))
 
         def largest(rows: Rows) -> tuple[Array, Scalar]:
@@ -167,7 +167,7 @@ class Fitted:
         problem = self.problem
         return reduce_rows(
             lambda _, part: function(self._in_units(self._rows(part))),
-            self._largest,  # Its size sets the length of a block.
+            self._temporaries,
             Problem(problem.y, problem.X, problem.counts, problem.weights),
             policy=self.model.policy,
             combine=combine,
@@ -175,19 +175,22 @@ class Fitted:
         )
 
     @property
-    def _largest(self) -> Array:
-        return self.problem.y if self.problem.X is None else self.problem.X
+    def _temporaries(self) -> Array:
+        """Never read: its size, about that of a pass's temporaries, sets the length of a block."""
+        return jnp.zeros((len(self.problem.y), 4 * self.width), bool)
 
     def _rows(self, part: Problem) -> Rows:
         """The rows of `problem`, or of a block of it, in the data's own units."""
         (center, levels), policy = self.line.from_origins(), self.model.policy
-        counts = weigh(jnp.ones_like(part.y), part.observed_counts)
+        counts = part.observed_counts
+        if counts is None:  # XLA would spend seconds on summing a constant while it compiles.
+            counts = lax.optimization_barrier(jnp.ones_like(part.y))
         columns, slopes_part = jnp.zeros((0, len(counts)), counts.dtype), jnp.zeros_like(counts)
         if part.X is not None:
             columns = by_column(part.X, policy) - center[:, None]
             columns = jnp.where(counts[None, :] > 0, columns, 0)
             slopes_part = dot(self.line.coef, columns)
-        ones = jnp.ones((int(self.model.intercept), len(counts)), counts.dtype)
+        ones = (counts > 0).astype(counts.dtype)[None][: self.model.intercept]
         residuals = [jnp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
         design, residuals, counts = in_memory(
             (jnp.vstack([ones, columns]), residuals, counts), policy

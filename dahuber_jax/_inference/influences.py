@@ -13,7 +13,7 @@ from .._inputs.data import Axis
 from .._model.problem import PerRow
 from .._numerics.rows import dot, total, weigh
 from .._runtime.branches import when
-from .._runtime.policy import LARGE
+from .._runtime.policy import LARGE, is_off_host
 from .fitted import Fitted
 from .pairing import Pair, SingleFit, line_of
 from .student import Values
@@ -64,6 +64,32 @@ def _influence(option: None, fitted: Fitted, fit: SingleFit, shared: None) -> In
     return Influence(jnp.concatenate([*intercept, slopes]).T, tau)
 
 
+def _influence_of(pair: Pair) -> Influence:
+    result = pair.run(_influence, own=pair.fit)
+    rows = (slice(None),) * np.ndim(pair.fit.tau) + (slice(pair.problem.size[0]),)
+    return Influence(*(rearranged(lambda padded: padded[rows], leaf) for leaf in result))
+
+
+def _on_support(pair: Pair) -> Influence:
+    """A Lasso is also the fit to its nonzero columns alone, so a wide X need not be copied."""
+    fit, X, first = pair.fit, pair.problem.X, int(pair.model.intercept)
+    d = X.shape[-1]
+    is_zero = ~line_of(fit).coef.reshape(-1, d).any(axis=0)
+    # A few of the others make up a power of two, so that any support shares a few programs.
+    columns = np.argsort(is_zero, kind="stable")[: max(32, 1 << int(np.sum(~is_zero)).bit_length())]
+    fit = jax.tree.map(lambda leaf: leaf[..., columns] if leaf.ndim > fit.tau.ndim else leaf, fit)
+    problem = pair.problem._replace(X=rearranged(lambda X: X[..., columns], X))
+    narrow = _influence_of(pair._replace(fit=fit, problem=problem))
+
+    def widened(estimate: np.ndarray) -> np.ndarray:
+        wide = np.zeros((*estimate.shape[:-1], first + d), estimate.dtype)
+        wide[np.isnan(estimate[..., 0])] = np.nan
+        wide[..., np.r_[:first, first + columns]] = estimate
+        return wide
+
+    return Influence(rearranged(widened, narrow.estimate), narrow.tau)
+
+
 def influence(
     fit: SingleFit,
     X: Any,
@@ -88,6 +114,6 @@ def influence(
     [-4.5 -4.2 -2.9 -0.7 12.3]
     """
     pair = Pair.of(fit, X, y, axis, weights, counts)
-    result = pair.run(_influence, own=pair.fit)
-    rows = (slice(None),) * np.ndim(fit.tau) + (slice(pair.problem.size[0]),)
-    return Influence(*(rearranged(lambda padded: padded[rows], leaf) for leaf in result))
+    if fit.settings.kind == "l1" and not any(map(is_off_host, jax.tree.leaves(pair[:2]))):
+        return _on_support(pair)
+    return _influence_of(pair)
