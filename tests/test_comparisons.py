@@ -86,6 +86,7 @@ def test_unequal_variances_and_skewness(rng):
     assert rate(a, b) < welch_rate(a, b) + 0.02
 
 
+@pytest.mark.exhaustive
 def test_heavy_tails_gain_accuracy_and_power(rng):
     a, b = 1.5 * revenue(rng, (1000, 1000), 2), revenue(rng, (1000, 1000), 2)
     result = dh.compare(a, b, axis=1)
@@ -114,6 +115,7 @@ def test_covariates_give_the_analysis_of_covariance(rng):
     assert confounded[1:] == (np.inf, -np.inf, np.inf, 1)
 
 
+@pytest.mark.exhaustive
 def test_counts_masks_and_missing_rows(rng, arms):
     a, b = arms
     counts = rng.integers(3, size=60)
@@ -194,6 +196,7 @@ def discovery_rates(result):
 
 
 @pytest.mark.parametrize("noise", ["t(3)", "lognormal"])
+@pytest.mark.exhaustive
 def test_factors_give_power_at_the_false_discovery_rate(rng, noise):
     shape = (40, 80, 300)
     values = rng.standard_t(3, shape) if noise == "t(3)" else 1.3 * (revenue(rng, shape, 1) - 1)

@@ -113,6 +113,7 @@ def test_rare_dummies_and_constants(X, method):
         assert not dh.huber_cov(X[:1], shrinkage="auto").cov.any()
 
 
+@pytest.mark.exhaustive
 @each_method
 def test_float32_takes_any_wild_value(X, method):
     X[0, 0] = 1e9
@@ -123,7 +124,9 @@ def test_float32_takes_any_wild_value(X, method):
     assert_close(cov, expected, 1e-3)
 
 
-@each_method
+@pytest.mark.parametrize(
+    "method", ["centered", pytest.param("pairwise", marks=pytest.mark.exhaustive)]
+)
 def test_batches_in_small_pieces_and_under_jit(X, method, monkeypatch):
     def fit(X, **options):
         return dh.huber_cov(X, method=method, shrinkage="auto", **options)
@@ -140,9 +143,8 @@ def test_batches_in_small_pieces_and_under_jit(X, method, monkeypatch):
     assert isinstance(fit(jnp.asarray(X)).cov, jax.Array)
 
 
-@pytest.mark.parametrize(
-    "method", ["centered", pytest.param("pairwise", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@each_method
 def test_derivatives(rng, method, x64):
     X = jnp.asarray(rng.standard_t(1.5, (12, 7)))
     cov = jax.jit(lambda X: dh.huber_cov(X, method=method, shrinkage="auto").cov)

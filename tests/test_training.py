@@ -232,5 +232,5 @@ def test_robust_aggregate_in_optax_wrappers_and_under_grad(rng):
 
 def test_data_parallelism_gives_the_one_device_result():
     flags = os.environ["XLA_FLAGS"] + " --xla_force_host_platform_device_count=4"
-    done = run_python("-m", "tests.test_training_devices", env=os.environ | {"XLA_FLAGS": flags})
+    done = run_python("-m", "tests.training_on_devices", env=os.environ | {"XLA_FLAGS": flags})
     assert done.returncode == 0, done.stderr

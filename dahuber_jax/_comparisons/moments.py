@@ -143,19 +143,18 @@ def _without_covariates(
     in_first = (xp.arange(X.shape[-2]) < samples[0].y.shape[-1]).astype(X.dtype)
     design = joined([X, in_first[:, None]], -1) if of_two else X
     fit = fit_regression(Problem(whole.y, design, whole.counts), Settings())
-    slopes = fit.coef[..., : X.shape[-1], None]
+    explained = product(fit.coef[..., None, : X.shape[-1]], columns)[..., 0, :]
 
     # By Frisch, Waugh and Lovell, the rows count as the residuals of the estimate's own column.
     own = in_first - whole.average(in_first)[..., None] if of_two else in_first
     rest = whole.observed(least_squares(columns, own, whole.counts)[1])
     squares = weigh(rest * rest, whole.counts).sum(axis=-1, keepdims=True)
-    is_confounded = (
-        squares < xp.finfo(X.dtype).eps ** 0.5 * weigh(own * own, whole.counts).sum(-1)[..., None]
-    )
+    unadjusted = weigh(own * own, whole.counts).sum(axis=-1, keepdims=True)
+    is_confounded = squares < xp.finfo(X.dtype).eps ** 0.5 * unadjusted
     df = (whole.n - len(samples))[..., None]
     inflation = xp.sqrt(df / xp.maximum(df - xp.asarray(n_slopes, X.dtype)[..., None], 1))
     pulls = xp.where(is_confounded, xp.nan, rest / squares) * inflation
-    return whole.y - (columns * slopes).sum(axis=-2), pulls, fit.status
+    return whole.y - explained, pulls, fit.status
 
 
 def _pooled_fit(samples: tuple[Sample, ...], whole: Sample, adjusted: AnyArray) -> MeanFit:
@@ -163,13 +162,12 @@ def _pooled_fit(samples: tuple[Sample, ...], whole: Sample, adjusted: AnyArray) 
     xp, fit = namespace(whole.y), fit_mean(Problem(whole.y, counts=whole.counts), Settings())
     # A small sample that lies far from the other must not be clipped whole.
     most = xp.maximum(xp.minimum(samples[0].n, samples[-1].n), 1) / 2
-    is_plain = adjusted is whole.y and (
-        np.all(fit.z <= most)
-        if xp is np
-        else whole.counts is None
-        and 2 * math.log(whole.y.shape[-1]) <= min(sample.y.shape[-1] for sample in samples)
-    )
-    if is_plain:
+    if xp is np:
+        is_within = np.all(fit.z <= most)
+    else:  # A traced z is known only to be at most log n.
+        least = min(sample.y.shape[-1] for sample in samples)
+        is_within = whole.counts is None and math.log(whole.y.shape[-1]) <= least / 2
+    if is_within and adjusted is whole.y:
         return fit
     return fit_mean(Problem(adjusted, counts=whole.counts, z=xp.minimum(fit.z, most)), Settings())
 
