@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ def _least_squares(X: Array, y: Array) -> Array:
 def _sections(options: argparse.Namespace) -> list[Section]:
     sparse = np.zeros(options.lasso_d)
     sparse[:5] = 3
+    default_z = math.log(options.lasso_n * options.lasso_d)
+    default_z = default_z if default_z < options.lasso_n else options.lasso_n / 2
     return [
         Section(
             f"Mean of {options.mean_n} values",
@@ -65,35 +68,43 @@ def _sections(options: argparse.Namespace) -> list[Section]:
             sparse,
             options.lasso_reps,
             {
-                "plain Lasso": functools.partial(dh.huber_lasso, tau=np.inf),
-                "huber_lasso": dh.huber_lasso,
+                # A z below 1 clips no row. With both given, the two fits are one program.
+                "plain Lasso": functools.partial(dh.huber_lasso, z=0.5),
+                "huber_lasso": functools.partial(dh.huber_lasso, z=default_z),
             },
         ),
     ]
 
 
-def _report(section: Section, key: Array) -> None:
-    def replicate(key: Array, noise: str, estimator: str) -> Any:
-        design_key, noise_key = jax.random.split(key)
-        X, y = None, NOISES[noise](noise_key, section.n)
-        if section.slopes is not None:
-            X = dh.distributions.normal(design_key, (section.n, len(section.slopes)))
-            y = y + 1 + jnp.sum(X * section.slopes[None, :], axis=1)
-        return section.estimators[estimator](X, y)
+@functools.partial(jax.jit, static_argnums=1)
+def _draw(key: Array, n: int, slopes: Array | None, is_chosen: Array) -> tuple[Array | None, Array]:
+    """X and y. The noise is chosen by an array, so that all four share one program."""
+    design_key, noise_key = jax.random.split(key)
+    draws = [functools.partial(draw, noise_key, n) for draw in NOISES.values()]
+    noise = jax.lax.switch(is_chosen.argmax(), draws)
+    if slopes is None:
+        return None, noise
+    X = dh.distributions.normal(design_key, (n, len(slopes)))
+    return X, noise + 1 + jnp.sum(X * slopes[None, :], axis=1)
 
-    print(f"\n{section.title}; {section.n_reps:,} replications", flush=True)
-    factors = {"noise": NOISES, "estimator": section.estimators}
-    study = dh.study(replicate, key, section.n_reps, factors)
-    table, step = (
-        study.summary(0 if section.slopes is None else section.slopes),
-        len(section.estimators),
-    )
+
+def _replicate(sections: list[Section], key: Array, noise: str, estimator: str) -> Any:
+    section = next(section for section in sections if estimator in section.estimators)
+    X, y = _draw(key, section.n, section.slopes, np.equal(list(NOISES), noise))
+    return section.estimators[estimator](X, y)
+
+
+def _report(section: Section, study: dh.Study) -> None:
+    print(f"\n{section.title}; {section.n_reps:,} replications")
     print(f"{'':14}" + "".join(f"{name:>17}" for name in NOISES) + f"{'failed':>8}{'fits/s':>12}")
-    for first, name in enumerate(section.estimators):
-        rows, seconds = table[first::step], np.median(study.seconds[first::step])
+    table = study.summary(0 if section.slopes is None else section.slopes)
+    for name, seconds in zip(
+        section.estimators, np.reshape(study.seconds, (-1, len(NOISES))), strict=True
+    ):
+        rows = [row for row in table if row["estimator"] == name]
         cells = "".join(f"{row['rmse']:.3f} ± {row['rmse_se']:.3f}".rjust(17) for row in rows)
-        failed = sum(row["n_failed"] for row in rows)
-        print(f"{name:14}{cells}{failed:8}{section.n_reps / seconds:12,.0f}")
+        failed, rate = sum(row["n_failed"] for row in rows), section.n_reps / seconds.mean()
+        print(f"{name:14}{cells}{failed:8}{rate:12,.0f}", flush=True)
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -136,9 +147,15 @@ def main(arguments: list[str] | None = None) -> None:
         f"Root mean squared error ± its Monte Carlo standard error, in {options.precision}", end=""
     )
     print(f" on {jax.devices()[0].device_kind}.\nFits per second include drawing the data.")
+    sections = _sections(options)
     with jax.enable_x64(options.precision == "float64"):
-        for section in _sections(options):
-            _report(section, jax.random.key(options.seed))
+        replicate, key = functools.partial(_replicate, sections), jax.random.key(options.seed)
+        # All compile side by side, the slowest first, and before anything is timed.
+        names = [name for section in sections for name in section.estimators][::-1]
+        dh.study(replicate, key, 1, {"estimator": names, "noise": "normal"})
+        for section in sections:
+            factors = {"estimator": section.estimators, "noise": NOISES}
+            _report(section, dh.study(replicate, key, section.n_reps, factors))
 
 
 if __name__ == "__main__":

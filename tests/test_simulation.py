@@ -15,6 +15,7 @@ import scipy.stats
 from scipy.special import digamma
 
 import dahuber_jax as dh
+from dahuber_jax import __main__ as job
 from dahuber_jax._runtime import programs
 
 from .helpers import ROOT, assert_close, compilations, data, run_python
@@ -300,6 +301,14 @@ def test_two_processes(fate):
             host.kill()
     assert "first chunk" in outputs[0], outputs
     assert [host.returncode == 0 for host in hosts] == [fate == "lives"] * 2, outputs
+
+
+@pytest.mark.exhaustive
+def test_the_main_jobs_lassos_are_the_plain_and_the_default_one():
+    X, y = data()
+    plain, ours = job._sections(job._parse(["--lasso-n=100", "--lasso-d=2"]))[2].estimators.values()
+    assert_close(plain(X, y).coef, dh.huber_lasso(X, y, tau=np.inf).coef)
+    assert_close(ours(X, y).coef, dh.huber_lasso(X, y).coef)
 
 
 def test_the_main_job_prints_its_table():
