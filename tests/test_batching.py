@@ -9,7 +9,7 @@ import pytest
 
 import dahuber_jax as dh
 from benchmarks import certificate
-from dahuber_jax._runtime import policy
+from dahuber_jax._runtime import policy, stragglers
 
 from .helpers import ESTIMATORS, assert_close, data, design_of, silence, values
 
@@ -94,6 +94,39 @@ def test_the_accelerator_layout_gives_the_same_fits(accelerator_layout):
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
     assert "callback" not in text
     assert "xla_cpu_small_call" not in text
+
+
+def test_a_program_exported_from_a_cpu_is_laid_out_for_its_own_platform():
+    traced = jax.jit(dh.huber_regression).trace(*hard_batch())
+    assert "xla_cpu_small_call" in traced.lower().as_text()
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "xla_cpu_small_call" not in text
+    assert all("HIGHEST" in product for product in re.findall(r"stablehlo\.dot_general.*", text))
+
+
+@pytest.mark.parametrize("name", ["mean", "one_step"])
+def test_stragglers_and_rescues_are_gathered_on_an_accelerator(
+    name, accelerator_layout, monkeypatch
+):
+    X, y = hard_batch()
+    y[20, [0, -1]], y[21, :97] = 1e12, 0
+    with silence():
+        expected = ESTIMATORS[name](X, y)
+    accelerator_layout()
+    monkeypatch.setattr(stragglers, "FEW_BYTES", 2000)
+    fit = jax.jit(lambda X, y: ESTIMATORS[name](X, y))(X, y)
+    assert_same_batch(fit, expected)
+
+
+def test_a_rare_branch_runs_only_for_its_members(monkeypatch):
+    monkeypatch.setattr(stragglers, "FEW_BYTES", 12)
+
+    def root(x):
+        return stragglers.rarely(x > 5, lambda: jnp.sqrt(x), -x, policy.Policy("gpu", False))
+
+    x = jnp.arange(10.0)
+    assert_close(jax.vmap(root)(x), np.where(x > 5, np.sqrt(x), -x))
+    assert_close(root(x[9]), 3)
 
 
 def test_an_empty_vmap_is_refused():

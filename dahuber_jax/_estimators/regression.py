@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._inputs.arrays import as_array, column_names, in_column_order, mask_of
 from .._inputs.data import observation_count, regression_problem, with_groups, with_options
+from .._inputs.frames import column_names
 from .._inputs.narrowing import offsets
 from .._inputs.options import linear_settings
+from .._inputs.pairing import new_rows
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Settings, Solution
 from .._numerics.rows import dot
@@ -110,9 +111,7 @@ class RegressionFit(Fit):
         A DataFrame's columns are matched by name. A 1-D X is one predictor, or one row if the fit
         has several.
         """
-        X = in_column_order(X, self.feature_names)
-        rows, mask, d = as_array(X, "X"), mask_of(X), self.coef.shape[-1]
-        rows = rows if mask is None else np.where(mask, np.nan, rows)
+        rows, d = new_rows(X, self.feature_names), self.coef.shape[-1]
         if rows.ndim == 1 and (d == 1 or len(rows) == d):
             return self._predict(rows[:, None]) if d == 1 else self._predict(rows[None])[..., 0]
         if rows.ndim < 2 or rows.shape[-1] != d:

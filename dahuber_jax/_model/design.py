@@ -76,10 +76,11 @@ class Design:
             )
         if design.X.size > LARGE:
             return design
-        if not design._transposed or not design.policy.streams_rows:
+        if not design._transposed or design.policy.may_be_sharded:
             return design.copied()
         # Left alone, XLA transposes again for each product.
         flat = stored(lambda: design._centered().ravel(), after=design.center)
+        flat = lax.optimization_barrier(flat) if design.policy.is_one_accelerator else flat
         return dataclasses.replace(design, centered=flat.reshape(design.X.shape[::-1]))
 
     def copied(self) -> "Design":
@@ -92,6 +93,8 @@ class Design:
 
     def with_spread(self, deviation: Array, tolerance: Array) -> "Design":
         """The design, free to skip centring if its offsets cost far less than `tolerance`."""
+        if not self.policy.on_cpu:
+            return self  # An accelerator centres as it reads, for nothing.
         allowed = tolerance / (64 * jnp.finfo(self.X.dtype).eps)
         harmless = (jnp.abs(self.center) <= allowed * deviation) | (deviation == 0)
         return dataclasses.replace(self, near_origin=jnp.all(harmless))

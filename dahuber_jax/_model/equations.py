@@ -45,9 +45,7 @@ def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
         return z
     # Distinct values show themselves in 8z rows. This is twice that, for z up to d + 16.
     screened = 16 * (problem.size[1] + 16)
-    events = minority_count(
-        problem.y, problem.observed_counts, rows, z / EVENT_SHARE, problem.is_unweighted, screened
-    )
+    events = minority_count(problem.y, problem.observed_counts, rows, z / EVENT_SHARE, screened)
     return jnp.where((events > 0) & (EVENT_SHARE * events < z), EVENT_SHARE * events, z)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics.rows import count, largest, reduce_rows, smallest_positive, total, weigh
+from .._numerics.rows import count, largest, reduce_rows, smallest_positive, total, totals, weigh
 from .._runtime.policy import PORTABLE, Policy
 from .losses import clip
 
@@ -24,12 +24,13 @@ def split_sums(
 ) -> tuple[Array, Array]:
     """The two parts of C(τ): the sum of (r/τ)² inside ±τ, and the count outside."""
 
-    def sums(r: Array, weights: Array | None) -> tuple[Array, Array]:
+    def sums(r: Array, weights: Array | None) -> dict[str, Array]:
         outside = jnp.abs(r) > tau
         inside = jnp.where(outside, 0, r * (1 / tau))
-        return total(inside * inside, weights), total(outside.astype(r.dtype), weights)
+        return totals({"inside": inside**2, "outside": outside.astype(r.dtype)}, weights, policy)
 
-    return reduce_rows(sums, r, weights, policy=policy)
+    both = reduce_rows(sums, r, weights, policy=policy)
+    return both["inside"], both["outside"]
 
 
 def longest_fall(dtype: np.dtype) -> float:

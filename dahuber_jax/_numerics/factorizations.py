@@ -68,8 +68,14 @@ def eigh(matrix: Square) -> tuple[Float[Array, " p"], Square]:
     return values, vectors
 
 
-@_never_batched_on_cpu
 def right_singular(matrix: Square) -> tuple[Float[Array, " p"], Square]:
-    """Falling singular values, and right singular vectors as rows."""
-    _, values, vectors = jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0))
-    return values, vectors
+    """Falling singular values, and right singular vectors as rows, where those values are not 0.
+
+    They come from Jordan and Wielandt's matrix [[0, A], [Aᵀ, 0]], whose eigenvalues are ± them, to
+    the same accuracy. On a GPU jaxlib batches `eigh` at any size, but an SVD only up to 32.
+    """
+    size, zero = len(matrix), jnp.zeros_like(matrix)
+    values, vectors = eigh(jnp.block([[zero, matrix], [matrix.T, zero]]))
+    right = vectors[size:, size:].T[::-1]
+    lengths = jnp.sqrt(jnp.sum(right * right, axis=1, keepdims=True))
+    return jnp.maximum(values[size:][::-1], 0), right / jnp.where(lengths > 0, lengths, 1)

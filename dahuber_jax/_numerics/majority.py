@@ -28,7 +28,6 @@ def minority_count(
     counts: Float[Array, " n"] | None,
     n: Float[Array, ""],
     most: Float[Array, ""],
-    is_filled: bool = False,
     screened: int | None = None,
 ) -> Float[Array, ""]:
     """How many of the n observations differ from a value that over half of them share.
@@ -36,15 +35,13 @@ def minority_count(
     It is infinite if there is no such value, and may be so if the answer exceeds `most`.
 
     Args:
-        is_filled: whether the counts are 1, and then 0 on filler that repeats the first row.
         screened: how many rows should be enough to see that more than `most` differ.
     """
     values, frozen = lax.stop_gradient((y, counts))
-    # Of two neighbours that differ, at least one is in the minority. Each row has two neighbours.
-    head, lighter = values[:screened], None
-    if frozen is not None and not is_filled:
-        lighter = jnp.minimum(frozen[1 : len(head)], frozen[: len(head) - 1])
-    at_least = total((head[1:] != head[:-1]).astype(y.dtype), lighter) / 2
+    # Pair the first rows with their mirror images. Of two that differ, one is in the minority.
+    head = values[:screened]
+    lighter = None if frozen is None else jnp.minimum(frozen[:screened], frozen[:screened][::-1])
+    at_least = total((head != head[::-1]).astype(y.dtype), lighter) / 2
 
     def by_vote() -> Array:
         winner = tally(values, frozen)[0]

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from .._runtime.folds import fold
 from .._runtime.policy import LARGE, PORTABLE, Policy, full_precision
 
 T = TypeVar("T")
@@ -59,9 +60,12 @@ def column_sums(rows: Float[Array, "n d"]) -> Float[Array, " d"]:
     return sum(rows[1:], rows[0]) if len(rows) <= 8 else jnp.sum(rows, axis=0)
 
 
-def product_total(a: PerRow, b: PerRow, weights: PerRow | None) -> Scalar:
-    """`total(a * b, weights)`, in the form that XLA sums over a batch without storing it."""
-    return jnp.sum(weigh(a * b, weights))
+def totals(terms: dict[str, PerRow], weights: PerRow | None, policy: Policy) -> dict[str, Scalar]:
+    """Several weighted sums. An accelerator takes them in one pass, and so stores no term."""
+    if not policy.is_one_accelerator:
+        return {name: total(term, weights) for name, term in terms.items()}
+    sums = fold(*((lax.add, weigh(term, weights)) for term in terms.values()))
+    return dict(zip(terms, sums, strict=True))
 
 
 def norm(values: PerRow, weights: PerRow | None = None) -> Scalar:

@@ -34,9 +34,12 @@ def in_any_member(condition: Bool[Array, ""]) -> Bool[Array, ""]:
 
 def when(condition: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `condition` holds. It runs only if some member of the batch needs it."""
-    return lax.cond(
-        in_any_member(condition), lambda: choose(condition, compute(), otherwise), lambda: otherwise
-    )
+
+    def taken() -> T:
+        # Without the barrier, XLA takes sums for cheap, and works them out on both sides.
+        return choose(lax.optimization_barrier(condition), compute(), otherwise)
+
+    return lax.cond(in_any_member(condition), taken, lambda: otherwise)
 
 
 def in_branch(compute: Callable[[], T], shapes: Any, *reading: Array) -> T:

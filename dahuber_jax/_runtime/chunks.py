@@ -14,17 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from . import kernels
+from . import kernels, stragglers
 from .policy import Policy
 from .precision import AnyArray
 from .tasks import N_ROWS, Fields, Job, Packed, Shape
 
 T = TypeVar("T")
 
-_ACCELERATOR_CHUNK_BYTES = 2**30
+ACCELERATOR_CHUNK_BYTES = 2**31  # With its scratch memory, this fits a GPU of 8 GB.
 _WIDEST_CPU_CHUNK = 256  # Wider ones gain nothing, and wait longer for their slowest member.
 _KERNEL_REPLICATIONS = 512  # With more, JAX 0.12 breaks the kernel up to share out its output.
-_ACCELERATOR_RESCUES = 4096
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +70,7 @@ def is_one_kernel(job: Job, fields: Fields) -> bool:
 def chunk_size(job: Job, fields: Fields, value_bytes: int) -> int:
     own, shared = (value_bytes * count for count in job.task.footprint(fields))
     if not job.policy.on_cpu:
-        return max(1, _ACCELERATOR_CHUNK_BYTES // (own + shared))
+        return max(1, ACCELERATOR_CHUNK_BYTES // (own + shared))
     # A large shared matrix is read once for each chunk, so there a chunk should be wide.
     budget = max(job.task.chunk_bytes, shared // 4 if job.task.shares_products else 0)
     return max(1, min(_WIDEST_CPU_CHUNK, budget // own))
@@ -192,22 +191,16 @@ def sweep(job: Job, fields: Fields, count: Array | None = None) -> Packed:
 
 def rescued(job: Job, fields: Fields, packed: Packed) -> Packed:
     """`packed`, after this job has run again the replications that are pending there."""
-    pending = packed.pending()
-
-    def in_chunks() -> Array:
-        if not pending.ndim:
-            return sweep(job, fields).rows
-        size, run = len(pending), _chosen_runner(job, fields)
-        chunk = min(size, chunk_size(job, fields, itemsize(fields)), _ACCELERATOR_RESCUES)
-        order = jnp.nonzero(pending, size=size + chunk, fill_value=jnp.argmax(pending))[0]
-
-        def write(i: Array, rows: Array) -> Array:
-            chosen = lax.dynamic_slice_in_dim(order, i * chunk, chunk)
-            return rows.at[chosen].set(run(chosen).rows)
-
-        return lax.fori_loop(0, -(-jnp.sum(pending) // chunk), write, packed.rows)
-
-    return Packed(lax.cond(jnp.any(pending), in_chunks, lambda: packed.rows), packed.layout)
+    pending, value_bytes = packed.pending(), itemsize(fields)
+    if not pending.ndim:
+        rows = lax.cond(pending, lambda: sweep(job, fields).rows, lambda: packed.rows)
+        return Packed(rows, packed.layout)
+    few = max(1, stragglers.FEW_BYTES // (value_bytes * job.task.footprint(fields)[0]))
+    chunk = min(len(pending), chunk_size(job, fields, value_bytes), few)
+    rows = stragglers.redo(
+        pending, packed.rows, lambda chosen: _chosen_runner(job, fields)(chosen).rows, chunk
+    )
+    return Packed(rows, packed.layout)
 
 
 def map_chunks(function: Callable[[Any], T], own: Any, job: Job, fields: Fields) -> T:

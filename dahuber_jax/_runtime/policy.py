@@ -44,6 +44,11 @@ class Policy(NamedTuple):
         return self.on_cpu and not self.may_be_sharded
 
     @property
+    def is_one_accelerator(self) -> bool:
+        """Whether thousands run in lockstep, and the time goes in passes over memory."""
+        return not self.on_cpu and not self.may_be_sharded
+
+    @property
     def threads(self) -> int:
         """How many threads should run programs at once."""
         return core_count() if self.on_cpu else 2  # One moves data while the other's is solved.

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from . import unstable
 from .chunks import differentiable_sweep, itemsize, map_chunks, rescued, sweep
 from .host import run_on_host
 from .meshes import on_each_device, with_automatic_axes
-from .policy import is_off_host, policy_for
+from .policy import Policy, is_off_host, policy_for
 from .programs import program
 from .tasks import Fields, Job, Packed, Task
 
@@ -62,13 +63,25 @@ def _with_rescues(job: Job, fields: Fields) -> Packed:
     return packed
 
 
+def _for_its_platform(job: Job, fields: Fields) -> Packed:
+    """A program may be exported for a platform other than the one that it is traced on."""
+
+    def run(platform: str, fields: Fields) -> Packed:
+        policy = job.policy
+        if platform != policy.platform:
+            policy = Policy(platform, policy.may_be_sharded)
+        return _with_rescues(job._replace(policy=policy), fields)
+
+    return unstable.by_platform(run, job.policy.platform, fields)
+
+
 @program
 def _values(job: Job, fields: Fields) -> Packed:
     """The results of a flat batch. A caller's `vmap` joins it, and so runs in chunks too."""
 
     @jax.custom_batching.custom_vmap
     def run(fields: Fields) -> Packed:
-        return on_each_device(_with_rescues, job, *_split(job, fields))
+        return on_each_device(_for_its_platform, job, *_split(job, fields))
 
     @run.def_vmap
     def run_mapped(size: int, mapped: Any, fields: Fields) -> tuple[Packed, Packed]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 T = TypeVar("T")
 Jaxpr = Any  # JAX has moved and merged its open and closed classes between series.
@@ -38,7 +40,7 @@ def compiler_options(one_core: bool, quick: bool = False) -> dict[str, Any]:
     if _SERIES < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # It compiles in 60% of the time.
     if quick:
-        options["xla_backend_optimization_level"] = 2
+        options["xla_backend_optimization_level"] = 1
     if one_core:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options
@@ -117,6 +119,43 @@ def rewritten(jaxpr: Jaxpr, rule: Callable[[Equation], Callable[..., Any] | None
 @functools.lru_cache(256)
 def _call_of(function: Callable[..., Any], operands: tuple[Any, ...]) -> Equation:
     return jax.make_jaxpr(jax.jit(function))(*operands).eqns[0]
+
+
+def _lower_for(platform: str) -> Callable[..., Any]:
+    def lower(context: Any, *operands: Any, traced: Jaxpr, home: str, retrace: Any) -> Any:
+        program = traced if platform == home else retrace(platform)
+        run = functools.partial(evaluate, program, program.consts)
+        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
+
+    return lower
+
+
+_by_platform = Primitive("by_platform")
+_by_platform.multiple_results = True
+_by_platform.def_abstract_eval(lambda *_, traced, **others: traced.out_avals)
+for _name, _platform in (("cpu", "cpu"), ("cuda", "gpu"), ("rocm", "gpu"), ("tpu", "tpu")):
+    mlir.register_lowering(_by_platform, _lower_for(_platform), platform=_name)
+
+
+def by_platform(function: Callable[[str, Any], T], home: str, arguments: Any) -> T:
+    """`function(platform, arguments)`, for the platform that the program is lowered for.
+
+    `lax.platform_dependent` would trace it for each. This traces it for `home`, and for another
+    platform only if that is asked for. Never batch or differentiate this.
+    """
+    if not IS_ADMITTED:
+        return function(home, arguments)
+    shapes = jax.tree.map(jax.typeof, arguments)
+
+    def trace(platform: str) -> tuple[Jaxpr, T]:
+        with contextlib.nullcontext() if platform == home else jax.default_device(platform):
+            return jax.make_jaxpr(functools.partial(function, platform), return_shape=True)(shapes)
+
+    traced, result = trace(home)
+    leaves = _by_platform.bind(
+        *jax.tree.leaves(arguments), traced=traced, home=home, retrace=lambda p: trace(p)[0]
+    )
+    return jax.tree.unflatten(jax.tree.structure(result), leaves)
 
 
 def evaluate(closed: Jaxpr, constants: list[Any], *arguments: Any) -> list[Any]:

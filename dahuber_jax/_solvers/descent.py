@@ -1,7 +1,7 @@
 """The parts of a Newton step that make it descend from any point."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,6 +12,7 @@ from .._numerics.factorizations import inverse_cholesky
 from .._numerics.rows import dot, weigh
 
 _TRIALS = 40
+_RIDGE_GROWTH = 64
 
 
 def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
@@ -21,13 +22,27 @@ def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
     return weigh(jnp.maximum(equations.loss.unit_curvature(u), share), equations.mass)
 
 
+class _Attempt(NamedTuple):
+    step: Array
+    ridge: Array  # For the next attempt.
+    descends: Array
+
+
 def newton_direction(hessian: Array, gradient: Array) -> Array:
     """Solve with a Hessian whose natural scale is 1. Flat directions get long, finite steps."""
     eps, size = jnp.finfo(gradient.dtype).eps, len(gradient)
+    identity = jnp.eye(size, dtype=gradient.dtype)
+
+    def attempt(last: _Attempt) -> _Attempt:
+        root = inverse_cholesky(hessian + last.ridge * identity)
+        step = dot(dot(root, gradient), root)
+        return _Attempt(step, _RIDGE_GROWTH * last.ridge, dot(step, gradient) >= 0)
+
+    # The rounding of a long sum can make the Hessian indefinite. A larger ridge then covers it.
     ridge = 8 * eps * jnp.max(jnp.sum(jnp.abs(hessian), axis=1)) + eps**2
-    root = inverse_cholesky(hessian + ridge * jnp.eye(size, dtype=gradient.dtype))
-    step = dot(dot(root, gradient), root)
-    return jnp.where(dot(step, gradient) > 0, step, gradient)
+    first = _Attempt(gradient, ridge, jnp.asarray(False))
+    end = lax.while_loop(lambda last: ~last.descends & (last.ridge < 1), attempt, first)
+    return jnp.where(end.descends, end.step, gradient)
 
 
 def line_search(slope_at: Callable[[Array], Array], first_slope: Array) -> tuple[Array, Array]:

@@ -16,10 +16,11 @@ from .._model.equations import Equations, finite_tau, has_enough_rows, second_st
 from .._model.losses import huber
 from .._model.problem import UNCERTIFIED, Flag, Problem, Settings, Solution, Stage, Status
 from .._model.tau import longest_fall
-from .._numerics.rows import PerRow, Scalar, dot, norm, product_total, reduce_rows, total, weigh
+from .._numerics.rows import PerRow, Scalar, dot, norm, reduce_rows, total, totals, weigh
 from .._numerics.whitening import cholesky_basis
 from .._runtime.branches import choose, when
 from .._runtime.folds import fold
+from .._runtime.stragglers import while_loop
 
 # Limits that 999 in 1,000 heavy-tailed samples stay well within.
 _MEAN_PASSES = 12
@@ -101,33 +102,27 @@ def _huber_sums(u: PerRow) -> dict[str, Scalar]:
 def _mean_sums(
     problem: Problem, equations: Equations, origin: Scalar, at: _MeanIterate
 ) -> _MeanSums:
-    loss = equations.loss
+    loss, policy = equations.loss, equations.policy
 
     def of_slice(y: PerRow, counts: PerRow | None, scales: PerRow | None) -> dict[str, Scalar]:
         u = weigh((y - origin - at.mean) * (1 / at.tau), scales)
-        if loss is huber and problem.is_unweighted:
+        if loss is huber and problem.is_unweighted and policy.in_kernel:
             return _huber_sums(weigh(u, counts))
-        is_outside = jnp.abs(u) > 1
-        inside, score = jnp.where(is_outside, 0, u), loss.unit_score(u)
-        sums = {
-            "outside": total(is_outside.astype(u.dtype), counts),
-            "u": total(inside, counts),
-            "uu": product_total(inside, inside, counts),
-            "score": total(score, counts),
-        }
+        # An accelerator would store a u that all these sums read, so some read it worked out anew.
+        minus_u = weigh((origin - y + at.mean) * (1 / at.tau), scales)
+        is_outside, score = jnp.abs(u) > 1, -loss.unit_score(minus_u)
+        inside, outside = jnp.where(is_outside, 0, u), (jnp.abs(minus_u) > 1).astype(u.dtype)
+        terms = {"outside": outside, "u": inside, "uu": inside**2, "score": score}
         if scales is not None:
-            sums["au"] = product_total(scales, inside, counts)
-            sums["aa"] = product_total(scales, jnp.where(is_outside, 0, scales), counts)
+            terms |= {"au": scales * inside, "aa": scales * jnp.where(is_outside, 0, scales)}
         if scales is not None or loss is not huber:
-            curvature = loss.unit_curvature(u)
-            sums["curvature"] = total(weigh(curvature, scales), counts)
+            terms["curvature"] = weigh(loss.unit_curvature(u), scales)
         if loss is not huber:
-            sums["curvature_u"] = product_total(curvature, u, counts)
-            sums["score_squared"] = product_total(score, score, counts)
-        return sums
+            terms |= {"curvature_u": loss.unit_curvature(u) * u, "score_squared": score**2}
+        return totals(terms, counts, policy)
 
     rows = (problem.observed(problem.y), equations.counts, equations.scales)
-    sums = reduce_rows(of_slice, *rows, policy=equations.policy)
+    sums = reduce_rows(of_slice, *rows, policy=policy)
     # Without scales, or with Huber's loss, some sums follow from the others.
     inside, u = equations.n - sums["outside"], sums["u"]
     implied = {"au": u, "aa": inside, "curvature": inside, "curvature_u": u}
@@ -175,19 +170,21 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
             passes=at.passes + 1,
         )
 
-    def moments(y: PerRow, mass: PerRow | None) -> tuple[Scalar, Scalar]:
-        return total(y - origin, mass), product_total(y - origin, y - origin, mass)
+    def moments(y: PerRow, mass: PerRow | None) -> dict[str, Scalar]:
+        return totals({"first": y - origin, "second": (y - origin) ** 2}, mass, settings.policy)
 
     rows = (problem.observed(problem.y), equations.mass)
-    first, second = reduce_rows(moments, *rows, policy=settings.policy)
+    sums = reduce_rows(moments, *rows, policy=settings.policy)
+    first, second = sums["first"], sums["second"]
     if problem.tau is None:
         start = jnp.sqrt((second - first * first / n) / z)
     else:
         start = finite_tau(problem.tau, jnp.sqrt(second))
-    end = lax.while_loop(
+    end = while_loop(
         lambda at: (at.error > problem.tolerance) & (at.passes < limit),
         step,
         _MeanIterate(first / n, start, jnp.inf * one, one, jnp.int32(0)),
+        settings.policy,
     )
     status = _status(problem, end.error, jnp.abs(end.mean), origin, end.rms)
     reported = end.tau if problem.tau is None else problem.tau
@@ -301,7 +298,7 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
         is_hopeful = factored.is_sound & (at.stalls < _PATIENCE) & (at.steps < limit)
         return is_hopeful & (at.error > problem.tolerance)
 
-    end = lax.while_loop(continues, step, first)
+    end = while_loop(continues, step, first, settings.policy)
     status = _status(problem, end.error, norm(end.theta * factored.column_rms), origin, end.rms)
     tau = end.tau if problem.tau is None else problem.tau
     slopes = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps)

@@ -92,10 +92,12 @@ def _solve(
         def slope_at(length: Array) -> Array:
             return -total(equations.scores(u - length * change)[0] * change)
 
-        length = line_search(slope_at, slope_at(jnp.zeros_like(tau)))[0]
         # Rounding can put two readings of one error on either side of the target.
         is_short = (error > target) | ((last.error > target) & (last.steps > 0))
-        theta = last.theta + jnp.where((length > 0) & is_short, tau * length * direction, 0)
+        # A fit that needs no step must not keep the others of its batch searching.
+        slope = jnp.where(is_short & (last.steps < stop), slope_at(jnp.zeros_like(tau)), 0)
+        length = line_search(slope_at, slope)[0]
+        theta = last.theta + jnp.where(length > 0, tau * length * direction, 0)
         r, noise = residuals(theta)
         return Progress(theta, r, noise, gradient_at(r / tau)[1], last.steps + 1)
 
