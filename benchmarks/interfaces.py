@@ -108,7 +108,7 @@ def functions(X, y, sparse):
     yield "huber(r, τ), 500", partial(dh.huber, y, 2.0)
     yield "solve_tau, 500", partial(dh.solve_tau, y, axis=-1)
     yield "truncated_mean, 500", partial(dh.truncated_mean, y, axis=-1)
-    yield "adaptive_huber_loss, 500", partial(dh.adaptive_huber_loss, y, axis=-1)
+    yield "whole_sample_loss, 500", partial(dh.whole_sample_loss, y, axis=-1)
     yield "predict, 500 × 5", partial(fit.predict, X)
     yield "inference, mean of 500", partial(dh.inference, average, y, axis=-1)
     yield "inference, 500 × 5", partial(dh.inference, fit, X, y)

@@ -1,12 +1,9 @@
 """The one warning that a call on concrete data gives when a fit did not simply converge."""
 
-import contextlib
-import contextvars
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -24,7 +21,7 @@ F = TypeVar("F", bound=_HasStatus)
 
 _EXPLANATIONS = {
     Status.NONFINITE: (
-        "the data holds NaN or infinity, or has too few observations, so the result is NaN. Clean "
+        "the data holds NaN or infinity, or has too few rows, so the result is NaN. Clean "
         "the data, or pass nan_policy='omit' to drop the rows with NaN."
     ),
     Status.MAX_ITER: (
@@ -48,22 +45,11 @@ class FitWarning(UserWarning):
     """Some fits ended with a status other than `CONVERGED`."""
 
 
-_is_quiet = contextvars.ContextVar("is_quiet", default=False)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """A scope for fits that are only steps of a larger one, which gives the warning."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
-
-
 def warn_of(status: Any) -> None:
-    if _is_quiet.get() or is_traced(status):
+    if is_traced(status):
         return
+    if not getattr(status, "is_fully_addressable", True):  # Each host reports its own fits.
+        status = np.concatenate([np.ravel(shard.data) for shard in status.addressable_shards])
     status = np.asarray(status)
     if not np.count_nonzero(status):
         return

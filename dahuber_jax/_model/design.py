@@ -24,6 +24,8 @@ from .._runtime.policy import LARGE, PORTABLE, Policy
 from .problem import Problem, Settings
 
 _NARROW = 12  # Up to this many columns, products are twice as fast on a transposed copy.
+_FEW_ROWS = 8  # As many as `column_sums` adds in one pass.
+_GRAM_ROWS = 1024  # Fewer rows than this make a slow matrix product.
 
 
 class Moments(NamedTuple):
@@ -38,7 +40,7 @@ class Design:
     """Coefficients θ are the fitted value at `center`, then the slopes.
 
     Without an intercept the first column is zero. A small design holds its centred copy; a large
-    one centres block by block, or not at all where `near_origin` says that this loses nothing.
+    one centres slice by slice, or not at all where `near_origin` says that this loses nothing.
     """
 
     X: Array
@@ -95,6 +97,7 @@ class Design:
         """The design, free to skip centring if its offsets cost far less than `tolerance`."""
         if not self.policy.on_cpu:
             return self  # An accelerator centres as it reads, for nothing.
+        # An offset costs a product its own size times eps. Keep that to a 64th of the tolerance.
         allowed = tolerance / (64 * jnp.finfo(self.X.dtype).eps)
         harmless = (jnp.abs(self.center) <= allowed * deviation) | (deviation == 0)
         return dataclasses.replace(self, near_origin=jnp.all(harmless))
@@ -117,13 +120,13 @@ class Design:
     def _transposed(self) -> bool:
         return self.X.shape[1] <= _NARROW or self.policy.in_kernel
 
-    def _either(self, uncentered: Any, blockwise: Any) -> Array:
+    def _either(self, uncentered: Any, by_slices: Any) -> Array:
         if self.near_origin is None:
-            return blockwise()
-        return lax.cond(in_any_member(~self.near_origin), blockwise, uncentered)
+            return by_slices()
+        return lax.cond(in_any_member(~self.near_origin), by_slices, uncentered)
 
     def _reduce(self, function: Any, vector: Array | None, **options: Any) -> Any:
-        """Sum `function(centred rows, their part of vector)` over blocks."""
+        """Sum `function(centred rows, their part of vector)` over slices."""
         if self.centered is not None:
             return function(self.centered.T if self._transposed else self.centered, vector)
         return reduce_rows(
@@ -187,7 +190,7 @@ class Design:
                 [top, jnp.hstack([sums[:, None], cross_product(rows, weights, self.policy)])]
             )
 
-        return self._reduce(bordered if basis is None else in_basis, weights, least=1024)
+        return self._reduce(bordered if basis is None else in_basis, weights, least=_GRAM_ROWS)
 
     def moments(self, weights: Array | None) -> Moments:
         """The columns' moments, at any scale. They are not finite if X is not."""
@@ -196,10 +199,12 @@ class Design:
         def moments_of(prepare: Callable[[Array], Array]) -> Moments:
             def sums(X: Array, weights: Array | None) -> tuple[Array, Array]:
                 rows = prepare(X)
+                if weights is not None and len(rows) > _FEW_ROWS and self.policy.on_cpu:
+                    return dot(weights, rows), dot(weights, rows * rows)
                 weighted = weigh(rows, None if weights is None else weights[:, None])
                 return column_sums(weighted), column_sums(weighted * rows)
 
-            first, second = reduce_rows(sums, self.X, weights, policy=self.policy, least=8)
+            first, second = reduce_rows(sums, self.X, weights, policy=self.policy, least=_FEW_ROWS)
             return Moments(first / n, jnp.sqrt(jnp.maximum(second / n - (first / n) ** 2, 0)))
 
         def centered_and_scaled() -> Moments:
@@ -214,13 +219,14 @@ class Design:
             mean, deviation = moments_of(lambda X: (X - origin) * (1 / unit)[None, :])
             return Moments(unit * mean + (origin[0] - self.center), unit * deviation)
 
-        # Raw sums take half the time, and serve unless an offset or the range spoils them.
+        # Raw sums take half the time, and serve unless an offset or the range spoils them. Their
+        # variance is wrong by eps·mean², which this bound keeps to √eps/362 of it.
         mean, deviation = moments_of(lambda X: X)
         least = jnp.maximum(
             jnp.abs(mean) * (2**17 * info.eps) ** 0.25, (info.tiny / info.eps) ** 0.5
         )
-        spoiled = ~jnp.all((deviation > least) & (deviation < jnp.inf))
-        return when(spoiled, centered_and_scaled, Moments(mean - self.center, deviation))
+        is_spoiled = ~jnp.all((deviation > least) & (deviation < jnp.inf))
+        return when(is_spoiled, centered_and_scaled, Moments(mean - self.center, deviation))
 
 
 class Scaling(NamedTuple):

@@ -3,14 +3,26 @@
 Everything is computed from r/τ, so that no square overflows or underflows.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool, Int
 
-from .._numerics.rows import count, largest, reduce_rows, smallest_positive, total, totals, weigh
+from .._numerics.rows import (
+    Scalar,
+    count,
+    largest,
+    reduce_rows,
+    smallest_positive,
+    total,
+    totals,
+    weigh,
+)
+from .._runtime.branches import choose
 from .._runtime.policy import PORTABLE, Policy
+from .._runtime.stragglers import while_loop
 from .losses import clip
 
 
@@ -51,38 +63,49 @@ def newton_step(
     return tau * jnp.maximum(jnp.sqrt(inside / (z - outside)), fall), outside < z
 
 
+class _Newton(NamedTuple):
+    tau: Scalar
+    is_falling: Bool[Array, ""]
+    passes: Int[Array, ""]
+
+
+class _Bisection(NamedTuple):
+    low: Scalar
+    high: Scalar
+    passes: Int[Array, ""]
+
+    @property
+    def middle(self) -> Scalar:
+        """Geometric while the ends are far apart, so that any range of scales takes few passes."""
+        low, high = self.low, self.high
+        return jnp.where(high > 2 * low, jnp.sqrt(low) * jnp.sqrt(high), low + (high - low) / 2)
+
+
 def _by_newton(
     r: Array, z: Array, weights: Array | None, start: Array, policy: Policy
 ) -> tuple[Array, Array]:
-    def step(state: Any) -> Any:
-        tau, _, steps = state
-        proposal, exists = newton_step(r, tau, z, weights, policy)
-        falling = exists & (proposal < tau * (1 - 4 * jnp.finfo(r.dtype).eps))
-        return jnp.where(falling, proposal, tau), falling, steps + 1
+    def step(at: _Newton) -> _Newton:
+        proposal, exists = newton_step(r, at.tau, z, weights, policy)
+        is_falling = exists & (proposal < at.tau * (1 - 4 * jnp.finfo(r.dtype).eps))
+        return _Newton(jnp.where(is_falling, proposal, at.tau), is_falling, at.passes + 1)
 
-    tau, _, steps = lax.while_loop(lambda s: s[1], step, (start, start > 0, jnp.int32(0)))
-    return tau, steps
+    end = while_loop(
+        lambda at: at.is_falling, step, _Newton(start, start > 0, jnp.int32(0)), policy
+    )
+    return end.tau, end.passes
 
 
 def _by_bisection(
     r: Array, z: Array, weights: Array | None, start: Array, policy: Policy
 ) -> tuple[Array, Array]:
-    def middle(low: Array, high: Array) -> Array:
-        return jnp.where(high > 2 * low, jnp.sqrt(low) * jnp.sqrt(high), low + (high - low) / 2)
+    def halve(at: _Bisection) -> _Bisection:
+        inside, outside = split_sums(r, at.middle, weights, policy)
+        low, high = choose(inside > z - outside, (at.middle, at.high), (at.low, at.middle))
+        return _Bisection(low, high, at.passes + 1)
 
-    def is_open(state: Any) -> Array:
-        low, high, _ = state
-        return (low < middle(low, high)) & (middle(low, high) < high)
-
-    def halve(state: Any) -> Any:
-        low, high, steps = state
-        tau = middle(low, high)
-        inside, outside = split_sums(r, tau, weights, policy)
-        small = inside > z - outside
-        return jnp.where(small, tau, low), jnp.where(small, high, tau), steps + 1
-
-    low = smallest_positive(jnp.abs(r))
-    return lax.while_loop(is_open, halve, (low, start, jnp.int32(0)))[1:]
+    first = _Bisection(smallest_positive(jnp.abs(r)), start, jnp.int32(0))
+    end = lax.while_loop(lambda at: (at.low < at.middle) & (at.middle < at.high), halve, first)
+    return end.high, end.passes
 
 
 TAU_METHODS = {"newton": _by_newton, "bisection": _by_bisection}

@@ -68,20 +68,3 @@ def elementwise(function: Callable[..., Any], *values: Any) -> AnyArray:
         return function(*(jnp.asarray(v, jax_dtype(*arrays)) for v in held))
     dtype = host_dtype(*arrays) if arrays else np.dtype(np.float64)
     return _on_ladder(function, *(np.asarray(v, dtype) for v in held))
-
-
-def call_in_input_precision(function: Callable[..., Any], *values: Any, options: Any = ()) -> Any:
-    """Call `function` on floats of one type: NumPy in gives NumPy out, and JAX in gives JAX out.
-
-    The arrays among `values` set the type. Python scalars and `options` take it, and `None` passes.
-    """
-    held = [v if isinstance(v, jax.Array | int | float | None) else np.asarray(v) for v in values]
-    arrays = [v for v in held if isinstance(v, jax.Array | np.ndarray | np.generic)]
-    held += options
-    if is_traced(*options) or any(isinstance(v, jax.Array) for v in arrays):
-        dtype = jax_dtype(*arrays)
-        return function(*(v if v is None else jnp.asarray(v, dtype) for v in held))
-    dtype = host_dtype(*arrays) if arrays else np.dtype(np.float64)
-    with on_concrete_data():
-        result = function(*(v if v is None else np.asarray(v, dtype) for v in held))
-        return jax.tree.map(lambda leaf: np.array(leaf)[()], result)

@@ -40,7 +40,7 @@ def compiler_options(one_core: bool, quick: bool = False) -> dict[str, Any]:
     if _SERIES < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # It compiles in 60% of the time.
     if quick:
-        options["xla_backend_optimization_level"] = 1
+        options["xla_backend_optimization_level"] = 2
     if one_core:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options
