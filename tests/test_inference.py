@@ -67,12 +67,14 @@ def test_a_skewed_mean_is_covered(rng):
     assert_close(result.df, 99, 0.01)
 
 
+@pytest.mark.exhaustive
 def test_survey_weights_are_covered(rng):
     _, y, weights, (_, wages) = wage_surveys(rng, 1000)
     result = dh.inference(dh.huber_mean(y, axis=1, weights=weights), y, axis=1, weights=weights)
     assert 92.5 < coverage(result.lower, result.upper, wages.mean()) < 96.5
 
 
+@pytest.mark.exhaustive
 def test_small_groups_and_wide_designs_keep_their_size(rng):
     y = rng.normal(size=(20_000, 64))
     ours = fitted_inference(np.arange(64) < 8, y).pvalue[:, 1]
@@ -86,13 +88,17 @@ def test_small_groups_and_wide_designs_keep_their_size(rng):
     ("method", "options", "count"),
     [("two_step", {}, 1000), ("one_step", {"method": "bootstrap", "n_boot": 99}, 150)],
 )
+@pytest.mark.exhaustive
 def test_rows_of_leverage_1_borrow_the_typical_noise(rng, method, options, count):
     X, y = np.c_[rng.normal(size=(100, 2)), np.eye(100, 3)], rng.standard_t(2, (count, 100))
     result = dh.inference(dh.huber_regression(X, y, method=method), X, y, **options)
     assert 0.02 < np.mean(result.pvalue[:, 3:] < 0.05) < 0.07
 
 
-@pytest.mark.parametrize(("degree", "dtype", "tol"), [(2, np.float32, 0.01), (4, np.float64, 1e-4)])
+@pytest.mark.parametrize(
+    ("degree", "dtype", "tol"),
+    [(2, np.float32, 0.01), pytest.param(4, np.float64, 1e-4, marks=pytest.mark.exhaustive)],
+)
 def test_a_polynomial_in_years_has_the_errors_of_the_centred_one(rng, degree, dtype, tol):
     years, y = np.arange(1990.0, 2020), rng.normal(size=30)
     powers = np.arange(1, degree + 1)
@@ -102,6 +108,7 @@ def test_a_polynomial_in_years_has_the_errors_of_the_centred_one(rng, degree, dt
     assert raw.stderr[-1] == pytest.approx(centered.stderr[-1], rel=tol)
 
 
+@pytest.mark.exhaustive
 def test_filip_has_the_errors_of_the_centred_polynomial():
     y, x = np.array(json.loads(shared_file("nist.json").read_text())["filip"]["rows"]).T
     raw, centered = (least_squares(v[:, None] ** np.arange(1, 11), y) for v in (x, x - x.mean()))
@@ -109,7 +116,9 @@ def test_filip_has_the_errors_of_the_centred_polynomial():
     assert raw.stderr[-1] == pytest.approx(centered.stderr[-1], rel=1e-4)
 
 
-@pytest.mark.parametrize("method", ["one_step", "two_step"])
+@pytest.mark.parametrize(
+    "method", ["one_step", pytest.param("two_step", marks=pytest.mark.exhaustive)]
+)
 def test_standard_errors_match_the_spread_of_the_estimates(rng, method):
     X = rng.normal(size=(100, 2)) + 1
     y = rng.standard_t(4, (2000, 100))
@@ -119,15 +128,18 @@ def test_standard_errors_match_the_spread_of_the_estimates(rng, method):
 
 
 def test_the_bootstrap_is_near_the_sandwich_and_agrees_with_its_pvalue():
-    X, y = data(batch=(8,))
-    y = y - X @ [1.8, -1]
-    fit = dh.huber_regression(X, y)
-    result = dh.inference(fit, X, y, method="bootstrap", n_boot=399)
-    assert_close(np.diagonal(result.cov, axis1=1, axis2=2), result.stderr**2)
-    assert np.median(result.stderr / dh.inference(fit, X, y).stderr) == pytest.approx(1, abs=0.15)
-    assert np.array_equal((result.lower > 0) | (result.upper < 0), result.pvalue < 0.05 - 1e-9)
-    y[:, 0] = 1e12
-    wild = dh.inference(dh.huber_regression(X, y), X, y, method="bootstrap", n_boot=399)
+    def bootstrap(X, y):
+        return dh.inference(dh.huber_regression(X, y), X, y, method="bootstrap", n_boot=399)
+
+    samples = [(X, y - X @ [1.7, -0.7]) for X, y in map(data, range(8))]
+    results = [bootstrap(*sample) for sample in samples]
+    ratios = [a.stderr / fitted_inference(*b).stderr for a, b in zip(results, samples, strict=True)]
+    assert np.median(ratios) == pytest.approx(1, abs=0.15)
+    for result in results:
+        assert_close(np.diag(result.cov), result.stderr**2)
+        assert np.array_equal((result.lower > 0) | (result.upper < 0), result.pvalue < 0.05 - 1e-9)
+    X, y = samples[0]
+    wild = bootstrap(X, np.r_[1e12, y[1:]])
     assert np.max(wild.upper - wild.lower) < 20
 
 
@@ -165,6 +177,7 @@ def test_under_jit_in_float32_at_any_scale():
         assert_close(result.df, expected.df, 1e-3)
 
 
+@pytest.mark.exhaustive
 def test_no_temporary_is_as_large_as_the_data():
     X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((4_000_000, 5), (4_000_000,)))
     fit = jax.tree.map(jax.numpy.asarray, dh.huber_regression(*data(d=5)))

@@ -59,6 +59,7 @@ def test_loose_and_unfinished_fits_pass():
             assert summary(dh.huber_regression(X, Y, **options), X, Y).rows
 
 
+@pytest.mark.exhaustive
 def test_data_that_jit_rounded_passes():
     late, high = X + np.array([1e4, 0]), Y + 1e4
     assert summary(jax.jit(dh.huber_regression)(late, high), late, high).rows
@@ -84,7 +85,10 @@ def test_a_timestamp_beside_a_jax_response_keeps_its_digits():
     "cell",
     [
         ("mean", "pseudo_huber_2", np.float32, (7, 0), "weights"),
-        ("one_step", "smoothed_huber_1", np.float64, (8, 2), "counts"),
+        pytest.param(
+            ("one_step", "smoothed_huber_1", np.float64, (8, 2), "counts"),
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(
             ("one_step", "huber", np.float32, (20, 9), "weights"), marks=pytest.mark.exhaustive
         ),

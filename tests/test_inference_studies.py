@@ -59,6 +59,7 @@ def test_a_clusters_own_dummy_has_no_standard_error_and_spoils_no_other():
     )
 
 
+@pytest.mark.exhaustive
 def test_fifteen_unequal_clusters_are_covered(rng):
     cluster = np.repeat(np.arange(15), np.round(np.geomspace(2, 20, 15)).astype(int))
     x, y = rng.normal(size=(2, 2000, 15))[..., cluster] + rng.standard_t(4, (2, 2000, len(cluster)))

@@ -8,6 +8,7 @@ import dahuber_jax as dh
 from .helpers import assert_close, data, values
 
 
+@pytest.mark.exhaustive
 def test_a_timestamp_beside_a_jax_response_keeps_its_digits():
     X, y = data()
     late, narrow = X + np.array([1.7e9, 0]), jnp.asarray(y)
@@ -21,6 +22,7 @@ def test_a_timestamp_beside_a_jax_response_keeps_its_digits():
     assert_close(result.tau, expected.tau, 2e-3)
 
 
+@pytest.mark.exhaustive
 def test_with_relative_weights_it_is_the_effect_of_leaving_a_row_out(rng):
     x, weights = rng.standard_t(4, 400), rng.uniform(500, 1500, 400)
     fit = dh.huber_mean(x, weights=weights)

@@ -21,7 +21,14 @@ from .sandwich import covariance, spread
 from .student import CriticalValue, critical_value
 from .terms import Terms
 
-_LARGEST_COV = 1024  # Contrasts. Their covariance would otherwise outgrow all else.
+# The covariance of more contrasts than this would outgrow all else, so it is left out.
+_LARGEST_COV, _LARGEST_BATCH_COV = 1024, 64
+
+
+class _Option(NamedTuple):
+    dependence: Dependence
+    plan: Plan | None
+    has_cov: bool = True
 
 
 class _Own(NamedTuple):
@@ -35,10 +42,8 @@ class _Shared(NamedTuple):
     seed: Seed | None
 
 
-def _inference(
-    option: tuple[Dependence, Plan | None], fitted: Fitted, own: _Own, shared: _Shared
-) -> Inference:
-    (dependence, plan), line, terms = option, fitted.live_line, Terms.of(fitted)
+def _inference(option: _Option, fitted: Fitted, own: _Own, shared: _Shared) -> Inference:
+    (dependence, plan, has_cov), line, terms = option, fitted.live_line, Terms.of(fitted)
     if own.contrasts is None:
         contrasts, estimate = fitted.coefficients, line.estimates
     else:
@@ -46,7 +51,7 @@ def _inference(
     units, loadings = dependence.units(terms, shared.lags), terms.loadings(contrasts)
     s = spread(units, loadings)
     result = intervals(estimate, s, shared.critical)
-    if len(estimate) <= max(_LARGEST_COV, fitted.width):
+    if has_cov:
         result = result._replace(cov=covariance(units, loadings, s.stderr))
     if plan is not None and own.fit is not None and shared.seed is not None:
         changes = refit_changes(plan, dependence, fitted, own.fit, shared.seed)
@@ -81,18 +86,19 @@ def inference_on(
         own, shared = own._replace(fit=pair.fit), shared._replace(seed=seed_numbers(seed))
     if contrasts is None and at is None:
         fits_kernel = plan is None and pair.dependence == Dependence()
-        result = pair.run(_inference, (pair.dependence, plan), own, shared, fits_kernel)
+        result = pair.run(_inference, _Option(pair.dependence, plan), own, shared, fits_kernel)
         return result._replace(names=pair.names, groups=pair.group_labels)
 
     if contrasts is not None and at is not None:
         raise ValueError("Pass `contrasts` or `at`, not both.")
     wanted = Contrasts.of(pair, contrasts) if at is None else Contrasts.at(pair, at)
     own = own._replace(contrasts=wanted.padded())
-    result = pair.run(_inference, (pair.dependence, plan), own, shared)
-    batch_ndim, real = wanted.matrix.ndim - 2, slice(len(wanted.names))
+    batch_ndim, count = wanted.matrix.ndim - 2, len(wanted.names)
+    has_cov = count <= max(_LARGEST_BATCH_COV if batch_ndim else _LARGEST_COV, len(pair.names))
+    result = pair.run(_inference, _Option(pair.dependence, plan, has_cov), own, shared)
 
     def without_padding(leaf: Array) -> Array:
-        return leaf[(..., *[real] * (leaf.ndim - batch_ndim))]
+        return leaf[(..., *[slice(count)] * (leaf.ndim - batch_ndim))]
 
     result = jax.tree.map(lambda leaf: rearranged(without_padding, leaf), result)
     return result._replace(names=wanted.names, groups=pair.group_labels)

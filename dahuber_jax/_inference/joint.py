@@ -1,6 +1,7 @@
 """One test of several contrasts at once."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import dataclasses
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax.scipy.special import betainc
 from jaxtyping import Array, Float
 
+from .._estimators.fits import STATIC
 from .._inputs.arrays import nan_filled
 from .._inputs.data import Axis
 from .._model.problem import Scalar
@@ -18,7 +20,7 @@ from .dependence import Dependence
 from .ends import least_statistic
 from .fitted import Fitted
 from .pairing import Pair, SingleFit
-from .results import labelled_frame
+from .results import Labels, labelled_frame
 from .sandwich import loading_covariance, spread
 from .student import Values
 from .terms import Loadings, PerContrast, Terms
@@ -27,23 +29,28 @@ if TYPE_CHECKING:
     import pandas
 
 
-class JointTest(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class JointTest:
     """Each array has the fit's batch axes.
 
     Attributes:
         statistic: it has about an F distribution on `n_restrictions` and `df` degrees of freedom.
         pvalue: 1 if the data does not determine every contrast, or leaves no degree of freedom.
         n_restrictions: the rank of the contrasts.
+        groups: the labels of a grouped fit.
     """
 
     statistic: Values
     pvalue: Values
     n_restrictions: Values
     df: Values
+    groups: Labels | None = dataclasses.field(default=None, metadata=STATIC, repr=False)
 
     def to_frame(self) -> "pandas.DataFrame":
-        """A pandas table of numbers, with a row for each replication."""
-        return labelled_frame(self._asdict(), None)
+        """A pandas table of numbers, with a row for each replication or group."""
+        columns = {name: value for name, value in vars(self).items() if name != "groups"}
+        return labelled_frame(columns, None, self.groups)
 
 
 def _orthonormal(loadings: Loadings) -> tuple[Float[Array, "k k"], Scalar]:
@@ -137,4 +144,5 @@ def joint_test(
     null = pair.for_each(null[..., None] if null.ndim == 0 else null, 1, "null")
     if null.shape[-1] not in (1, len(names)):
         raise ValueError(f"`null` must have one value, or one for each of {len(names)} contrasts.")
-    return pair.run(_joint_test, pair.dependence, (matrix, null), pair.lags)
+    result = pair.run(_joint_test, pair.dependence, (matrix, null), pair.lags)
+    return dataclasses.replace(result, groups=pair.group_labels)

@@ -120,8 +120,8 @@ def _check_batch(fit: SingleFit, problem: Problem) -> None:
         batch = batch[:-1]
     elif labels is not None and batch[-1:] == (len(labels),):
         raise ValueError(
-            "The fit was made with `groups`. Pass them too, or pick one group, with "
-            "jax.tree.map(lambda leaf: leaf[i], fit), and pass its rows."
+            "The fit was made with `groups`. Pass them to `inference`, `joint_test` or `summary`; "
+            "or pick one group, with jax.tree.map(lambda leaf: leaf[i], fit), and pass its rows."
         )
     sizes = zip(own[::-1], batch[::-1], strict=False)
     if len(own) > len(batch) or any(size not in (1, wanted) for size, wanted in sizes):

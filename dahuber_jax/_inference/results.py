@@ -65,7 +65,7 @@ class Inference(_Intervals):
             leaves out 0.
         df: the degrees of freedom of each interval.
         cov: the estimates' covariance matrix, whose diagonal is `stderr` squared. It is `None` for
-            more than 1,024 contrasts or new rows.
+            more than 1,024 contrasts or new rows, or more than 64 in a batch.
         names: what each estimate is of.
         groups: the labels of a grouped fit.
     """

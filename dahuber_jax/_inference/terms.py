@@ -132,11 +132,10 @@ class Terms:
         clipped = last.restored - jnp.where(self.fitted.line.taus[-1] == 0, 0, last.kept)
         lost_curvature = (1 if rows.weights is None else rows.weights) - last.curvature
         unclipped_pull = 1 / (1 + jnp.maximum(lost_curvature, 0) * lengths[-1])
-        steps, *rest = in_memory((steps, clipped, unclipped_pull, is_exact), self.policy)
-        both = zip(whitened, steps, strict=True)
-        return RowTerms(
-            tuple(StepTerms(q, *own) for q, own in both), *rest, rows.counts, rows.weights
-        )
+        stored = in_memory((steps, clipped, unclipped_pull, is_exact), self.policy)
+        steps, clipped, unclipped_pull, is_exact = stored
+        terms = tuple(StepTerms(q, *own) for q, own in zip(whitened, steps, strict=True))
+        return RowTerms(terms, clipped, unclipped_pull, is_exact, rows.counts, rows.weights)
 
     def of_all_rows(self) -> RowTerms:
         return self.whole or self._of_rows(self.fitted.all_rows())
