@@ -4,7 +4,6 @@ python -m benchmarks.shapes
 """
 
 import pathlib
-import time
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from .timing import (
     describe_machine,
     duration,
     in_fresh_process,
+    interleaved,
     optional,
     seconds,
     skewed_noise,
@@ -52,8 +52,7 @@ def groups(pandas):
         lambda: pandas.Series(x).groupby(labels).median().to_numpy(),
     ]
     first = seconds(calls[0])
-    time.sleep(0.1)
-    ours, peer = np.median([[seconds(call) for call in calls] for _ in range(9)], axis=0)
+    ours, peer = interleaved(*calls)
     print(
         f"\nA million rows in 20,000 groups of 2 to {np.bincount(labels).max():,}: "
         f"{duration(first)} at first, then {duration(ours)}; "

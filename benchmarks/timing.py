@@ -50,6 +50,14 @@ def warm_time(function, budget=0.3):
     return best_time(function, budget, 2)
 
 
+def interleaved(*functions, budget=2.0, least=5):
+    """Each function's median warm time. They take turns, so a drifting machine slows all alike."""
+    rounds = [list(map(seconds, functions))]  # This round warms them up.
+    while len(rounds) <= least or np.sum(rounds[1:]) < budget:
+        rounds.append(list(map(seconds, functions)))
+    return np.median(rounds[1:], axis=0)
+
+
 def least_squares(X, y):
     """A floor for any regression: NumPy on the normal equations, with no intercept or checks."""
     transposed = X.swapaxes(-1, -2)
