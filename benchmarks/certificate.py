@@ -17,6 +17,12 @@ SCORES = {
     "smoothed_huber_1": lambda u: (c := np.clip(u, -1, 1)) - np.sign(c) * c**2 / 2,
     "smoothed_huber_2": lambda u: (c := np.clip(u, -ROOT2, ROOT2)) - c**3 / 6,
 }
+# The share of the Lasso's slope that each penalty has at t = s|β|/(λf).
+SLOPES = {
+    "l1": np.ones_like,
+    "scad": lambda t: np.clip((3.7 - t) / 2.7, 0, 1),
+    "mcp": lambda t: np.maximum(1 - t / 3, 0),
+}
 MAD_TO_TAU = 1.345 / statistics.NormalDist().inv_cdf(0.75)
 CONVERGED, RANK_DEFICIENT, ZERO_SCALE, MAX_ITER, NONFINITE = range(5)
 
@@ -91,10 +97,16 @@ def residuals(X, y, intercept, coef, eps):
     return r.astype(float), eps * (np.abs(y) + np.abs(intercept)[:, None] + terms)
 
 
+def penalty_slopes(kind, penalty, factor, s, coef):
+    """The slope of the penalty in each s|β|."""
+    level = np.reshape(penalty, (-1, 1)) * factor
+    return level * SLOPES[kind](s * np.abs(coef) / np.where(level > 0, level, np.inf))
+
+
 def equation_errors(
     X, y, w, intercept, coef, tau, *, z=None, by_mad=False, score=SCORES["huber"],
     fit_intercept=True, penalty=None, penalty_factor=1.0, ridge=0.0, standardize=True,
-    relative=False, eps=2.0**-52,
+    kind="l1", relative=False, eps=2.0**-52,
 ):  # fmt: skip
     """How far a fit is from its equations. With neither `z` nor `by_mad`, τ is fixed."""
     r, noise = residuals(X, y, intercept, coef, eps)
@@ -114,7 +126,7 @@ def equation_errors(
         pull = np.einsum("bnp,bn->bp", design, c * psi) / n[:, None] * tau[:, None]
         s = deviation if standardize else np.ones_like(scale)
         per_unit = s / np.where(scale > 0, scale, np.inf)
-        bound = np.reshape(penalty, (-1, 1)) * penalty_factor * per_unit
+        bound = penalty_slopes(kind, penalty, penalty_factor, s, coef) * per_unit
         pushed = pull[:, 1:] - ridge * s * coef * per_unit
         gaps = np.where(coef == 0, np.abs(pushed) - bound, np.abs(pushed - np.sign(coef) * bound))
         worst = np.maximum(gaps.max(-1), np.abs(pull[:, 0]))
@@ -204,7 +216,7 @@ def _stages(fit, X, y, w, z, options):
 
     coef, first = field("coef", -1), common | options | {"fit_intercept": fit.fit_intercept}
     if hasattr(fit, "penalty"):
-        first["penalty"] = field("penalty")
+        first |= {"penalty": field("penalty"), "kind": fit.kind}
     if fit.tau_is_fixed:
         pass
     elif fit.method == "two_step":
@@ -267,13 +279,15 @@ def certified(fit, X, y, weights=None, z=None, tol=None, **options):
 
 def _zero_scale_stage(args, kwargs, rows):
     X, y, w, intercept, coef = args
-    if kwargs.get("relative"):
-        w = 1.0 * (w > 0)  # Far from 0, a weight does not change the score.
     if "penalty" in kwargs:
         # As τ falls the loss vanishes beside the penalty, so only unpenalised slopes are left.
-        free = np.reshape(kwargs["penalty"], (-1, 1))[rows] * kwargs.get("penalty_factor", 1) == 0
+        s = _standardized(X, w, True)[2] if kwargs.get("standardize", True) else 1
+        penalty, factor = kwargs["penalty"][rows], kwargs.get("penalty_factor", 1)
+        free = penalty_slopes(kwargs["kind"], penalty, factor, s, coef) == 0
         y = y - np.einsum("bnd,bd->bn", X, np.where(free, 0, coef))
         X, coef = X * free[:, None, :], coef * free
+    if kwargs.get("relative"):
+        w = 1.0 * (w > 0)  # Far from 0, a weight does not change the score.
     z = np.maximum(kwargs["z"][rows], 1e-9) if "z" in kwargs else None
     return zero_scale_holds(
         X, y.astype(float), w, intercept, coef, z=z, by_mad=kwargs.get("by_mad", False),

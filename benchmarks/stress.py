@@ -14,14 +14,24 @@ import dahuber_jax as dh
 
 from . import certificate
 
-ESTIMATORS = ("mean", "one_step", "two_step", "lasso_one_step", "lasso_two_step")
+# The options of the penalised estimators.
+PENALIZED = {
+    "lasso_one_step": {},
+    "lasso_two_step": {"method": "two_step"},
+    "scad_two_step": {"kind": "scad", "method": "two_step"},
+    "mcp_one_step": {"kind": "mcp"},
+}
+ESTIMATORS = ("mean", "one_step", "two_step", *PENALIZED)
+LASSO_SHAPES = [(2, 2), (12, 3), (20, 30), (60, 8), (40, 120)]
 # The share of the problems that each gets, and its shapes, (n, d).
 PLAN = {
-    "mean": (0.3, [(2, 0), (3, 0), (7, 0), (30, 0), (200, 0)]),
+    "mean": (0.28, [(2, 0), (3, 0), (7, 0), (30, 0), (200, 0)]),
     "one_step": (0.275, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
     "two_step": (0.275, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
-    "lasso_one_step": (0.075, [(2, 2), (12, 3), (20, 30), (60, 8), (40, 120)]),
-    "lasso_two_step": (0.075, [(2, 2), (12, 3), (20, 30), (60, 8), (40, 120)]),
+    "lasso_one_step": (0.075, LASSO_SHAPES),
+    "lasso_two_step": (0.075, LASSO_SHAPES),
+    "scad_two_step": (0.01, LASSO_SHAPES),
+    "mcp_one_step": (0.01, LASSO_SHAPES),
 }
 
 
@@ -113,7 +123,7 @@ def run_cell(rng, estimator, loss, dtype, shape, weighting, count):
     """Fit `count` problems. Gives the fit, whether each claim holds, and the inputs."""
     n, d = shape
     X, y, scale = draw(rng, count, n, d, dtype)
-    is_lasso = estimator.startswith("lasso")
+    is_lasso = estimator in PENALIZED
     options, weights = {"loss": loss}, None
     if weighting:
         weights = WEIGHTINGS[weighting](rng, count, n, 2 if is_lasso else d + 2).astype(dtype)
@@ -123,7 +133,7 @@ def run_cell(rng, estimator, loss, dtype, shape, weighting, count):
             X, fit = None, dh.huber_mean(y, axis=-1, **options)
         elif is_lasso:
             penalty = scale[:, 0] * 10 ** rng.uniform(-2, 0.5, count)
-            fit = dh.huber_lasso(X, y, penalty, method=estimator.removeprefix("lasso_"), **options)
+            fit = dh.huber_lasso(X, y, penalty, **PENALIZED[estimator], **options)
         else:
             fit = dh.huber_regression(X, y, method=estimator, **options)
     return fit, certificate.certified(fit, X, y, weights), (X, y, weights)

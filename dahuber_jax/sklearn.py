@@ -151,6 +151,7 @@ class DAHuberLasso(_Linear):
         self,
         penalty: float | None = None,
         *,
+        kind: str = "l1",
         method: str = "one_step",
         fit_intercept: bool = True,
         penalty_factor: Any = None,
@@ -166,7 +167,7 @@ class DAHuberLasso(_Linear):
         self.penalty, self.method, self.fit_intercept = penalty, method, fit_intercept
         self.penalty_factor, self.ridge, self.standardize = penalty_factor, ridge, standardize
         self.z, self.tau, self.loss, self.tol, self.max_iter = z, tau, loss, tol, max_iter
-        self.weight_type = weight_type
+        self.kind, self.weight_type = kind, weight_type
 
     def _solve(self, X: Any, y: Any, options: dict[str, Any]) -> dh.RegressionFit:
         fit = dh.huber_lasso(X, y, **options)
@@ -188,6 +189,7 @@ class DAHuberLassoCV(_Linear):
         cv: Any = 5,
         rule: str = "min",
         random_state: int = 0,
+        kind: str = "l1",
         method: str = "one_step",
         fit_intercept: bool = True,
         penalty_factor: Any = None,
@@ -204,7 +206,7 @@ class DAHuberLassoCV(_Linear):
         self.random_state, self.method, self.fit_intercept = random_state, method, fit_intercept
         self.penalty_factor, self.ridge, self.standardize = penalty_factor, ridge, standardize
         self.z, self.tau, self.loss, self.tol, self.max_iter = z, tau, loss, tol, max_iter
-        self.weight_type = weight_type
+        self.kind, self.weight_type = kind, weight_type
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model. `groups` go to the splitter; a number of folds keeps each group whole."""

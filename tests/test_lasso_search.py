@@ -113,7 +113,7 @@ def test_the_leave_one_out_estimate_follows_relative_weights(rng):
     def estimated(problem):
         problem, settings = problem.normalized(), Settings(kind="l1")
         lasso = Lasso.of(problem, settings, standardize(problem, settings), thorough=False)
-        return LeaveOneOut.of(lasso, lasso.solve(problem.penalty, lasso.cold_start())).r
+        return LeaveOneOut.of(lasso, lasso.solve(problem.penalty, lasso.cold_start()).final).r
 
     r = np.asarray(estimated(Problem(y, X, weights=weights, penalty=np.float64(penalty))))
     refits = dh.huber_lasso(X, y, penalty, weights=weights * (1 - np.eye(N)))

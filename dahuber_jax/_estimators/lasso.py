@@ -10,9 +10,10 @@ import numpy as np
 from .._inputs.arrays import for_reading
 from .._inputs.data import regression_problem, with_options
 from .._inputs.frames import column_names
-from .._inputs.options import linear_settings
+from .._inputs.options import check_choice, linear_settings
 from .._inputs.pairing import per_column
 from .._model.losses import Loss, huber
+from .._model.penalty import KINDS
 from .._model.problem import Problem, Settings, Solution
 from .._runtime.precision import is_traced, namespace
 from .._runtime.tasks import Task
@@ -34,10 +35,11 @@ class LassoFit(RegressionFit):
     penalty_factor: Any = field(repr=False)
     ridge: Any = field(repr=False)
     standardize: bool = field(metadata=STATIC, repr=False)
+    kind: str = field(default="l1", metadata=STATIC, repr=False)
 
     @property
     def settings(self) -> Settings:
-        return super().settings._replace(standardize=self.standardize, kind="l1")
+        return super().settings._replace(standardize=self.standardize, kind=self.kind)
 
     def posed(self, problem: Problem) -> Problem:
         options = {name: getattr(self, name) for name in ("penalty", "penalty_factor", "ridge")}
@@ -53,7 +55,12 @@ class LassoPath(LassoFit):
     """Lasso fits at falling penalties, which are the last batch axis.
 
     `coef` has shape (..., penalties, d), and `predict` gives (..., penalties, m).
+
+    Attributes:
+        deviation: the columns' standard deviations, shaped like `coef`. Derivatives ignore it.
     """
+
+    deviation: Any = field(default=None, repr=False)
 
     @property
     def penalties(self) -> Any:
@@ -68,7 +75,8 @@ class LassoPath(LassoFit):
             at = index.reshape(index.shape + (1,) * (leaf.ndim - axis))
             return xp.take_along_axis(leaf, at, axis).squeeze(axis)[()]
 
-        return LassoFit(**vars(jax.tree.map(pick, self)))
+        own = {f.name: getattr(self, f.name) for f in dataclasses.fields(LassoFit)}
+        return jax.tree.map(pick, LassoFit(**own))
 
     def _predict(self, X: Any) -> Any:
         center, coef = self.center[..., 0, :], self.coef.swapaxes(-1, -2)
@@ -82,6 +90,7 @@ def _read(
     X: Any,
     y: Any,
     *,
+    kind: str = "l1",
     method: str = "one_step",
     fit_intercept: bool = True,
     penalty_factor: Any = None,
@@ -92,8 +101,9 @@ def _read(
     nan_policy: str = "propagate",
     **numeric: Any,
 ) -> tuple[Problem, Settings]:
+    check_choice("kind", kind, KINDS)
     settings = linear_settings(
-        loss, method, fit_intercept, standardize=bool(standardize), kind="l1"
+        loss, method, fit_intercept, standardize=bool(standardize), kind=kind
     )
     problem = regression_problem(X, y, weights, counts, nan_policy)
     factor = per_column(penalty_factor, "penalty_factor", X)
@@ -132,7 +142,7 @@ def _is_unpenalized(problem: Problem) -> bool:
     return not any(np.any(np.asarray(term)) for term in terms)
 
 
-def _fit(kind: type[F], solver: Task, settings: Settings, problem: Problem, names: Names) -> F:
+def _fit(result: type[F], solver: Task, settings: Settings, problem: Problem, names: Names) -> F:
     def build(solution: Solution) -> F:
         penalty: Any = solution.penalty
         xp = namespace(penalty)
@@ -141,10 +151,10 @@ def _fit(kind: type[F], solver: Task, settings: Settings, problem: Problem, name
             if option is None:
                 return None
             option = xp.asarray(option, penalty.dtype)
-            option = xp.expand_dims(option, -1 - len(core)) if kind is LassoPath else option
+            option = xp.expand_dims(option, -1 - len(core)) if result is LassoPath else option
             return xp.broadcast_to(option, penalty.shape + core)
 
-        return kind.of(
+        return result.of(
             solution,
             problem,
             settings,
@@ -153,6 +163,8 @@ def _fit(kind: type[F], solver: Task, settings: Settings, problem: Problem, name
             penalty_factor=for_each_fit(problem.penalty_factor, problem.X.shape[-1]),
             ridge=for_each_fit(problem.ridge),
             standardize=settings.standardize,
+            kind=settings.kind,
+            **({"deviation": solution.deviation} if result is LassoPath else {}),
         )
 
     return solve(solver, settings, problem, build)
@@ -175,6 +187,7 @@ def huber_lasso(
     y: Any,
     penalty: Any = None,
     *,
+    kind: str = "l1",
     method: str = "one_step",
     fit_intercept: bool = True,
     penalty_factor: Any = None,
@@ -195,7 +208,11 @@ def huber_lasso(
 
     Args:
         X, y, method, fit_intercept, tau: as in `huber_regression`. X may be wider than tall.
-        penalty: λ, in the units of y. By default it is chosen by approximate leave-one-out risk.
+        penalty: λ, in the units of y. By default it is chosen to predict best for "l1", and to
+            recover the true columns for the other kinds.
+        kind: "l1" is the Lasso. "scad" and "mcp" level off, so they leave large slopes unshrunk
+            and select far fewer false ones. Their fit is the stationary point that descent
+            reaches from the Lasso.
         penalty_factor: f, one for each column. 0 leaves a coefficient free, and inf bars it.
         ridge: the weight of the squared penalty, which has no units.
         standardize: whether s is each column's standard deviation, or 1.
@@ -209,11 +226,14 @@ def huber_lasso(
     >>> y = 5 * X[:, 7] + rng.standard_t(3, 100)
     >>> print(np.flatnonzero(dh.huber_lasso(X, y, 0.8).coef))
     [7]
+    >>> print(np.flatnonzero(dh.huber_lasso(X, y, kind="mcp").coef))
+    [7]
     """
     problem, settings = _read(
         X,
         y,
         penalty=penalty,
+        kind=kind,
         method=method,
         fit_intercept=fit_intercept,
         penalty_factor=penalty_factor,
@@ -237,6 +257,7 @@ def huber_lasso_path(
     penalties: Any = None,
     *,
     n_penalties: int = DEFAULT_GRID_SIZE,
+    kind: str = "l1",
     method: str = "one_step",
     fit_intercept: bool = True,
     penalty_factor: Any = None,
@@ -270,6 +291,7 @@ def huber_lasso_path(
         y,
         penalties,
         n_penalties,
+        kind=kind,
         method=method,
         fit_intercept=fit_intercept,
         penalty_factor=penalty_factor,

@@ -184,7 +184,7 @@ def summary(
 
     title = "Tuning-free mean"
     if not pair.is_mean:
-        kind = "Lasso" if settings.penalized else "regression"
+        kind = {None: "regression", "l1": "Lasso"}.get(settings.kind, str(settings.kind).upper())
         title = f"Tuning-free Huber {kind}, {settings.method.replace('_', '-')}"
     if settings.two_step:
         note = _UNTESTED_NOISE

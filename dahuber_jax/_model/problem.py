@@ -243,6 +243,7 @@ class Solution(NamedTuple):
     center: Float[Array, " d"] | None = None
     penalty: Scalar | None = None
     empty: Stage | None = None  # The fit with no slopes, which an automatic penalty depends on.
+    deviation: Float[Array, " d"] | None = None  # Of the columns, for the plot of a path.
 
     @property
     def status(self) -> Int[Array, " *batch"]:

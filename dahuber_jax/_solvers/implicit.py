@@ -65,8 +65,10 @@ def _frozen(design: Design) -> Design:
 def hessian_basis(
     design: Design, weights: Array | None, curvatures: Array, used: Array, ridge: Any = None
 ) -> Array:
-    """T such that TTᵀ is the pseudo-inverse of the Hessian, on the `used` columns."""
+    """T such that TTᵀ is the pseudo-inverse of the Hessian, on the `used` columns.
 
+    A penalty adds `ridge`·|`ridge`| to the diagonal, which as one number might overflow.
+    """
     streamed = design if design.X.size <= LARGE else dataclasses.replace(design, centered=None)
 
     def hessian_in(basis: Array | None) -> Array:
@@ -74,7 +76,7 @@ def hessian_basis(
         if ridge is None:
             return gram
         root = jnp.diag(ridge) if basis is None else ridge[:, None] * basis
-        return gram + dot(root.T, root)
+        return gram + dot(root.T, jnp.sign(ridge)[:, None] * root)
 
     def revealed() -> Array:
         start = Scaling.of(design.moments(weights), design.intercept).matrix()
@@ -88,7 +90,7 @@ def hessian_basis(
 def _solve_on_support(
     design: Design, problem: Problem, curvatures: Array, used: Array, ridge: Array, sides: Array
 ) -> Array:
-    """Solve with the Hessian of the Lasso's nonzero coefficients. `ridge` is its square root."""
+    """Solve with the Hessian of the Lasso's nonzero coefficients. `ridge` is as above."""
 
     def by_conjugate_gradients() -> Array:
         # Only a ridge gives more coefficients than rows, and it makes the Hessian definite.
@@ -96,7 +98,9 @@ def _solve_on_support(
 
         def hessian(x: Array) -> Array:
             theta = scaling.to_design(jnp.where(used, x, 0))
-            pulled = design.pull(curvatures * design.fitted(theta)) + ridge * (ridge * theta)
+            pulled = design.pull(curvatures * design.fitted(theta)) + jnp.abs(ridge) * (
+                ridge * theta
+            )
             return jnp.where(used, scaling.from_design(pulled), 0)
 
         def solve(side: Array) -> Array:
@@ -154,7 +158,8 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
     penalized = settings.penalized and problem.X is not None
     if penalized:
         solved_penalty = Penalty.of(data, settings, design.moments(data.mass).deviation)
-        used &= solved_penalty.times(data.penalty).is_active(solved.theta)
+        solved_penalty = solved_penalty.times(data.penalty)
+        used &= solved_penalty.is_active(solved.theta)
 
     def equations(root: Array, problem: Problem) -> Array:
         theta, tau = root[:-1], root[-1]
@@ -180,7 +185,8 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         )
         curvatures = jnp.where(collapsed, weigh(tied.astype(r.dtype), data.mass), curvatures)
         if penalized:
-            ridge = jnp.sqrt(data.n * solved_penalty.ridge) * solved_penalty.scale
+            bend = data.n * solved_penalty.curvature(solved.theta)
+            ridge = jnp.sign(bend) * jnp.sqrt(jnp.abs(bend)) * solved_penalty.scale
             return _solve_on_support(design, data, curvatures, used, ridge, sides)
         if design.width == 1:
             mass = total(curvatures)

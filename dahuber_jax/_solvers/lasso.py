@@ -1,4 +1,4 @@
-"""The Lasso at one penalty: descend on a working set of columns, then check all of them."""
+"""A penalised fit at one λ: descend on a working set of columns, then check all of them."""
 
 import dataclasses
 import functools
@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
 
 from .._model.design import Design, Moments, Scaling
 from .._model.equations import Equations, finite_tau
@@ -24,6 +27,7 @@ from .._model.problem import (
 )
 from .._model.response import Response
 from .._numerics.rows import LARGE, dot, total
+from .._runtime.branches import choose
 from .calibration import Calibrated, Calibration, Progress
 from .proximal import Columns, Count, Descent, Objective
 from .safe import intercept_step, without_rounding
@@ -31,10 +35,15 @@ from .working_set import SMALLEST_SET, Indices, on_working_set, with_intercept
 
 _MAX_ITER = 50_000
 _QUICK_STEPS = 2_000  # Past this, Newton steps are worth their compilation.
+_UNFINISHED = np.int32(Status.MAX_ITER)
 _TAU_SLACK = 0.1  # As in `Calibration`.
 _CROWDED_GAIN = 0.03  # The share of the error to leave, on a set that omits columns which want in.
 # A working set has room for at least this many new columns, and one more for each 16 that it keeps.
 _ROOM = 8
+# The Lasso that starts a concave fit is solved to this share of its threshold, or of the noise.
+_START_ERRORS = (1e-2, 1e-3)
+_DIRECT_STEPS = 1_000  # For descent on a concave penalty itself, before tangents take over.
+_TANGENT_SHARE = 0.2  # Of the tolerance: how far a last tangent may be from the penalty's slopes.
 
 
 class Standardized(NamedTuple):
@@ -47,6 +56,18 @@ class Standardized(NamedTuple):
 def standardize(problem: Problem, settings: Settings) -> Standardized:
     design = Design.of(problem, settings)
     return Standardized(design, design.moments(problem.mass))
+
+
+class Fits(NamedTuple):
+    """The Lasso at some λ, and the fit of the wanted kind that starts from it."""
+
+    lasso: Calibrated
+    final: Calibrated
+
+
+class _Rounds(NamedTuple):
+    fits: Fits
+    count: Count
 
 
 class _Memory(NamedTuple):
@@ -66,6 +87,7 @@ class Lasso:
 
     Attributes:
         penalty: on the scaled columns, at λ = 1.
+        deviation: the columns' standard deviations.
         varying: how many columns are not constant.
         thorough: without it there are no Newton steps, which halves the compilation, and a hard
             fit is given up early.
@@ -78,6 +100,7 @@ class Lasso:
     response: Response
     equations: Equations
     penalty: Penalty
+    deviation: Float[Array, " d"]
     varying: Scalar
     valid: Flag
     thorough: bool
@@ -97,6 +120,7 @@ class Lasso:
             Response.of(problem, settings.fit_intercept),
             Equations.of(problem, settings, varying),
             Penalty.of(problem, settings, moments.deviation).on_scaled_columns(scaling.inverse),
+            moments.deviation,
             varying,
             problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation)),
             thorough,
@@ -191,25 +215,77 @@ class Lasso:
         error = jnp.max(penalty.violation(now.theta / tau, gradient)) / rms
         return now._replace(error=error, memory=now.memory._replace(gradient=tau * gradient))
 
-    def solve(self, strength: Scalar, start: Calibrated) -> Calibrated:
-        """The fit at λ = `strength`, found from the θ and τ of `start`."""
+    def solve(self, strength: Scalar, start: Calibrated, is_wanted: Flag | bool = True) -> Fits:
+        """The fits at λ = `strength`, found from the θ and τ of `start`.
+
+        Unless the final fit `is_wanted`, the Lasso stands in for it.
+        """
         limit = jnp.where(self.valid, self.problem.iteration_limit(_MAX_ITER), 0)
         if not self.thorough:
             # After one failure the thorough solver does the whole walk again.
             limit = jnp.where(start.status == Status.MAX_ITER, 0, jnp.minimum(limit, _QUICK_STEPS))
-        penalty, tolerance = self.penalty.times(strength), self.problem.tolerance
+        penalty = self.penalty.times(strength)
+        start = start._replace(progress=start.progress._replace(steps=jnp.int32(0)))
+        if penalty.taper is None:
+            fit = self._calibrate(penalty, start, self.problem.tolerance, limit)
+            return Fits(fit, fit)
+        return self._from_lasso(penalty, start, limit, is_wanted)
+
+    def _from_lasso(
+        self, penalty: Penalty, start: Calibrated, limit: Count, is_wanted: Flag | bool
+    ) -> Fits:
+        """Round 0 fits the Lasso, and round 1 descends from it on the concave penalty.
+
+        That can cycle, where τ and the choice of local minimum each undo the other. Later rounds
+        then fit the penalty's tangent at the last fit, as in Zou and Li's (2008) local linear
+        approximation. Each is convex, and so has a τ of its own.
+        """
+        tolerance = self.problem.tolerance
+        least = jnp.min(jnp.where(penalty.is_penalized, penalty.threshold, jnp.inf))
+        noise = start.working_tau / self.equations.tau_per_score
+        rough = jnp.minimum(_START_ERRORS[0] * least / noise, _START_ERRORS[1])
+        rough = jnp.where(least < jnp.inf, jnp.maximum(rough, tolerance), tolerance)
+
+        def next_round(state: _Rounds) -> _Rounds:
+            last, is_first, is_direct = state.fits.final, state.count == 0, state.count == 1
+            stated = penalty.tangent_unless(is_direct, jnp.where(is_first, 0, last.progress.theta))
+            stop = jnp.where(
+                is_direct, jnp.minimum(last.progress.steps + _DIRECT_STEPS, limit), limit
+            )
+            fit = self._calibrate(stated, last, jnp.where(is_first, rough, tolerance), stop)
+            gaps = jnp.abs(penalty.shrinkage(fit.progress.theta) - stated.threshold)
+            gap = jnp.max(jnp.where(penalty.is_penalized, gaps, 0)) / fit.working_tau
+            length = self.equations.scores(fit.progress.r / fit.working_tau)[1]
+            is_off = gap > _TANGENT_SHARE * tolerance * length / jnp.sqrt(self.equations.n)
+            final = fit._replace(
+                status=jnp.where(is_off & (state.count > 1), _UNFINISHED, fit.status)
+            )
+            # A jump between minima can also fake a collapse of τ, so a tangent must repeat it.
+            again = fit._replace(status=_UNFINISHED, working_tau=state.fits.lasso.working_tau)
+            final = choose(is_direct & (fit.status == Status.ZERO_SCALE), again, final)
+            return _Rounds(Fits(choose(is_first, fit, state.fits.lasso), final), state.count + 1)
+
+        def continues(state: _Rounds) -> Flag:
+            last = state.fits.final
+            is_open = (last.status == Status.MAX_ITER) & (last.progress.steps < limit)
+            return (state.count == 0) | (is_wanted & ((state.count == 1) | is_open))
+
+        return lax.while_loop(continues, next_round, _Rounds(Fits(start, start), jnp.int32(0))).fits
+
+    def _calibrate(
+        self, penalty: Penalty, start: Calibrated, tolerance: Scalar, limit: Count
+    ) -> Calibrated:
         descend = functools.partial(self._descend, penalty)
         search = Calibration(descend, self.equations, self.response, tolerance, limit, _TAU_SLACK)
-        progress = start.progress._replace(steps=jnp.int32(0), error=jnp.ones_like(tolerance))
-        end = search.run(progress, start.working_tau)
-        status = jnp.where(self._is_lost(penalty, end), jnp.int32(Status.MAX_ITER), end.status)
+        end = search.run(start.progress._replace(error=jnp.ones_like(tolerance)), start.working_tau)
+        status = jnp.where(self._is_lost(penalty, end), _UNFINISHED, end.status)
         return end._replace(status=status)
 
     def _is_lost(self, penalty: Penalty, end: Calibrated) -> Flag:
         """Whether the equations hold only because rounding hides their error."""
         theta, tau = end.progress.theta, end.working_tau
         # At τ = 0 the scores vanish, and so cannot balance a nonzero slope's penalty.
-        is_shrunk = jnp.any((theta != 0) & (penalty.threshold > 0))
+        is_shrunk = jnp.any((theta != 0) & (penalty.shrinkage(theta) > 0))
         hides_tau = (end.status == Status.ZERO_SCALE) & (end.was_drowned | (not self.thorough))
         if theta.dtype == jnp.float64:
             return is_shrunk & hides_tau
@@ -240,4 +316,4 @@ class Lasso:
 
 def solve_lasso(lasso: Lasso) -> Solution:
     strength = lasso.problem.penalty
-    return lasso.solution(lasso.solve(strength, lasso.cold_start()), strength)
+    return lasso.solution(lasso.solve(strength, lasso.cold_start()).final, strength)

@@ -9,13 +9,14 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .._model.penalty import PerCoefficient
-from .._model.problem import Scalar, Solution
+from .._model.problem import Flag, Scalar, Solution, Status
 from .._runtime.branches import choose
 from .calibration import Calibrated
-from .lasso import Lasso
+from .lasso import Fits, Lasso
 from .proximal import Count
-from .risk import LeaveOneOut, whitening
+from .risk import whitening
 from .search import MOST_STEPS, RATIO, Candidate, Search, largest_score
+from .selection import Scored, Selection
 
 _LONGEST_LEAD = 1.5  # A start is extrapolated by at most this many of the last step.
 _FEWEST_GRID_STEPS = 8  # Of `RATIO`: a default grid falls tenfold or more.
@@ -25,9 +26,9 @@ _LAST_SCORE = (0.1, 0.45)
 
 
 class _Walk(NamedTuple):
-    """The last fit, and enough of the one before it to extrapolate."""
+    """The last fits, and enough of the Lasso before them to extrapolate."""
 
-    fit: Calibrated
+    fits: Fits
     penalty: Scalar
     theta_before: PerCoefficient
     tau_before: Scalar
@@ -36,41 +37,52 @@ class _Walk(NamedTuple):
     @staticmethod
     def begin(start: Calibrated) -> "_Walk":
         far = jnp.full_like(start.tau, jnp.inf)
-        return _Walk(start, far, start.progress.theta, start.working_tau, far)
+        return _Walk(Fits(start, start), far, start.progress.theta, start.working_tau, far)
 
-    def to(self, lasso: Lasso, penalty: Scalar) -> "_Walk":
+    def to(self, lasso: Lasso, penalty: Scalar, is_wanted: Flag | bool = True) -> "_Walk":
         """Fit at the next penalty. Between kinks the path is a line, so start on that line."""
-        theta, tau = self.fit.progress.theta, self.fit.working_tau
+        last = self.fits.lasso
+        theta, tau = last.progress.theta, last.working_tau
         lead = (penalty - self.penalty) / (self.penalty - self.penalty_before)
         lead = jnp.where(jnp.abs(lead) <= _LONGEST_LEAD, lead, 0)
         ahead = theta + lead * (theta - self.theta_before)
         ahead = jnp.where(jnp.sign(ahead) == jnp.sign(theta), ahead, 0).at[0].set(ahead[0])
-        start = self.fit._replace(
-            progress=self.fit.progress._replace(theta=ahead),
+        start = last._replace(
+            progress=last.progress._replace(theta=ahead),
             working_tau=jnp.maximum(tau + lead * (tau - self.tau_before), tau / 2),
         )
-        return _Walk(lasso.solve(penalty, start), penalty, theta, tau, self.penalty)
+        return _Walk(lasso.solve(penalty, start, is_wanted), penalty, theta, tau, self.penalty)
 
 
 class _Searching(NamedTuple):
     walk: _Walk
     search: Search
+    selection: Selection | None  # Only for a concave penalty.
 
 
 def solve_automatic(lasso: Lasso) -> Solution:
-    """The fit at the penalty that the search chooses."""
+    """The Lasso that predicts best, or the concave fit that selects best."""
     start, basis = lasso.cold_start(), whitening(lasso)
 
     def step(state: _Searching) -> _Searching:
-        search = state.search
-        walk = state.walk.to(lasso, search.penalty_to_fit(search.power))
-        now = Candidate(walk.fit, LeaveOneOut.of(lasso, walk.fit), search.power)
-        return _Searching(walk, search.after(lasso, now, basis, for_grid=False))
+        power, strength = state.search.power, state.search.penalty_to_fit(state.search.power)
+        walk = state.walk.to(lasso, strength)
+        now = Candidate.of(lasso, walk.fits.lasso, power)
+        search = state.search.after(lasso, now, basis, for_grid=False)
+        if state.selection is None:
+            return _Searching(walk, search, None)
+        concave = Scored.of(lasso, Candidate.of(lasso, walk.fits.final, power), strength)
+        selection = state.selection.after(lasso, concave)
+        return _Searching(walk, selection.steered(lasso, search, now), selection)
 
-    first = _Searching(_Walk.begin(start), Search.begin(lasso, start))
-    search = lax.while_loop(lambda state: ~state.search.finished, step, first).search
-    chosen = search.choice(lasso)
-    solution = lasso.solution(chosen.fit, search.penalty(chosen.power))
+    search = Search.begin(lasso, start)
+    blank = Scored(search.empty, search.top, search.top, search.top)
+    selection = None if lasso.penalty.taper is None else Selection(blank, blank)
+    first = _Searching(_Walk.begin(start), search, selection)
+    _, search, selection = lax.while_loop(lambda state: ~state.search.finished, step, first)
+    fit, _, power = (search if selection is None else selection).choice(lasso)
+    fit = fit._replace(status=jnp.where(search.failed, jnp.int32(Status.MAX_ITER), fit.status))
+    solution = lasso.solution(fit, search.penalty(power))
     return solution._replace(empty=lasso.stage(search.empty.fit))
 
 
@@ -92,7 +104,8 @@ class _Grid(NamedTuple):
         share = tall + (wide - tall) * jnp.minimum(lasso.varying / lasso.equations.n, 1)
         fall = share * now.left_out.standard_error / largest_score(lasso, now.fit)
         more = jnp.where(fall < 1, jnp.ceil(jnp.log(fall) / math.log(RATIO)), 0)
-        length = step + jnp.minimum(more, _FEWEST_GRID_STEPS)
+        # A concave fit overfits at penalties where the Lasso does not yet.
+        length = step + jnp.minimum(more, 0 if lasso.penalty.taper else _FEWEST_GRID_STEPS)
         is_idle = search.is_still & (more == 0)
         return _Grid(powers, jnp.where(is_idle, self.length, length))
 
@@ -122,15 +135,15 @@ def _default_path(lasso: Lasso) -> Solution:
         # The quick solver keeps a failed search's last fit, so that it gives up the grid too.
         restarts = (power == 0) & (~search.failed | lasso.thorough)
         walk = choose(restarts, _Walk.begin(start), state.walk)
-        walk = walk.to(lasso, search.penalty_to_fit(power))
+        walk = walk.to(lasso, search.penalty_to_fit(power), is_wanted=on_grid)
 
         def record() -> _Pathing:
-            solution = lasso.solution(walk.fit, search.penalty(power))
+            solution = lasso.solution(walk.fits.final, search.penalty(power))
             filled = jax.tree.map(lambda a, b: a.at[state.done].set(b), state.solutions, solution)
             return state._replace(walk=walk, solutions=filled, done=state.done + 1)
 
         def go_on() -> _Pathing:
-            now = Candidate(walk.fit, LeaveOneOut.of(lasso, walk.fit), power)
+            now = Candidate.of(lasso, walk.fits.lasso, power)
             after = search.after(lasso, now, basis, for_grid=True)
             return state._replace(walk=walk, search=after, grid=state.grid.after(lasso, now, after))
 
@@ -148,11 +161,15 @@ def _default_path(lasso: Lasso) -> Solution:
 
 
 def solve_path(lasso: Lasso) -> Solution:
-    if lasso.problem.penalties is None:
-        return _default_path(lasso)
+    path = _default_path(lasso) if lasso.problem.penalties is None else _given_path(lasso)
+    return path._replace(
+        deviation=jnp.broadcast_to(lasso.deviation[None], path.first.theta[:, 1:].shape)
+    )
 
+
+def _given_path(lasso: Lasso) -> Solution:
     def step(walk: _Walk, penalty: Scalar) -> tuple[_Walk, Solution]:
         walk = walk.to(lasso, penalty)
-        return walk, lasso.solution(walk.fit, penalty)
+        return walk, lasso.solution(walk.fits.final, penalty)
 
     return lax.scan(step, _Walk.begin(lasso.cold_start()), lasso.problem.penalties)[1]

@@ -131,7 +131,7 @@ class Objective:
         def step(s: _Momentum) -> _Momentum:
             x_ahead, scores = s.ahead[:size], self.equations.row_scores(s.ahead[size:])
             gradient = columns.transposed(scores) / n
-            x = self.penalty.prox(x_ahead + gradient / s.curvature, 1 / s.curvature)
+            x = self.penalty.prox(x_ahead + gradient / s.curvature, 1 / s.curvature, x_ahead)
             point = jnp.concatenate([x, start.u - columns.fitted(x - start.x)])
             move = point - s.ahead
 
@@ -186,7 +186,9 @@ class Objective:
         gradient = jnp.where(active, jnp.sign(gradient - penalty.derivative(x)) * violation, 0)
         hessian = columns.gram(damped_curvatures(equations, u, error)) / n
         hessian = jnp.where(active[:, None] & active[None, :], hessian, 0)
-        diagonal = jnp.where(active, penalty.ridge * penalty.scale**2, 1)
+        # A concave penalty can make the Hessian indefinite, so every other step takes its tangent.
+        curvature = jnp.where(last.steps % 2 == 0, penalty.curvature(x), penalty.ridge)
+        diagonal = jnp.where(active, curvature * penalty.scale**2, 1)
         direction = newton_direction(hessian + jnp.diag(diagonal), gradient)
         change = columns.fitted(direction)
 

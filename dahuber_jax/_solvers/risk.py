@@ -31,6 +31,13 @@ def prediction_losses(loss: Loss, u: PerRow, scales: PerRow | None, cap: int = _
     return prediction_losses(loss, scales * u, None, cap) / scales**2
 
 
+def mean_loss(lasso: Lasso, u: PerRow) -> Scalar:
+    equations = lasso.equations
+    return (
+        total(prediction_losses(equations.loss, u, equations.scales), equations.mass) / equations.n
+    )
+
+
 def _leverage_odds(
     curvatures: PerRow, weights: PerRow | None, size: Scalar, ridge: Scalar
 ) -> Scalar:
@@ -83,12 +90,8 @@ class LeaveOneOut(NamedTuple):
 
     def gain_over(self, other: "LeaveOneOut", lasso: Lasso) -> Scalar:
         """The log ratio of the other's risk to this one's, at one τ for both."""
-        equations, tau = lasso.equations, jnp.minimum(self.tau, other.tau)
-        before, after = (
-            total(prediction_losses(equations.loss, fit.r / tau, equations.scales), equations.mass)
-            for fit in (other, self)
-        )
-        return jnp.log(before / after)
+        tau = jnp.minimum(self.tau, other.tau)
+        return jnp.log(mean_loss(lasso, other.r / tau) / mean_loss(lasso, self.r / tau))
 
 
 def whitening(lasso: Lasso) -> Float[Array, "p p"] | None:

@@ -5,7 +5,8 @@ level stretch before the best penalty, so a risk that has stopped falling does n
 It ends when no smaller penalty can beat the best, or when the risk has risen and no signal is
 left in the residuals.
 
-Every penalty is the top one times a whole power of `RATIO`, as the derivative rule assumes.
+Every penalty is the top one times a power of `RATIO` that stays put as the data
+moves, as the derivative rule assumes.
 """
 
 import math
@@ -40,8 +41,12 @@ class Candidate(NamedTuple):
     left_out: LeaveOneOut
     power: Scalar  # Of `RATIO`.
 
+    @staticmethod
+    def of(lasso: Lasso, fit: Calibrated, power: Scalar) -> "Candidate":
+        return Candidate(fit, LeaveOneOut.of(lasso, fit), power)
 
-def _chance(lasso: Lasso) -> Scalar:
+
+def chance(lasso: Lasso) -> Scalar:
     """About how far luck moves a log ratio of risks."""
     return jnp.sqrt(2 / lasso.equations.n)
 
@@ -53,10 +58,14 @@ def largest_score(lasso: Lasso, fit: Calibrated) -> Scalar:
     return jnp.max(jnp.where(penalty.is_penalized, jnp.abs(unbalanced), 0))
 
 
-def _shortfall(lasso: Lasso, now: Candidate) -> Scalar:
-    """By how many standard errors the largest score falls short of standing out from noise."""
-    by_chance = jnp.sqrt(2 * jnp.log(_FALSE_ALARMS * jnp.maximum(lasso.varying, 1)))
-    return by_chance - largest_score(lasso, now.fit) / now.left_out.standard_error
+def standout(lasso: Lasso) -> Scalar:
+    """How many standard errors a column's score needs to stand out from the noise."""
+    return jnp.sqrt(2 * jnp.log(_FALSE_ALARMS * jnp.maximum(lasso.varying, 1)))
+
+
+def shortfall(lasso: Lasso, now: Candidate) -> Scalar:
+    """By how many standard errors the largest score falls short of standing out."""
+    return standout(lasso) - largest_score(lasso, now.fit) / now.left_out.standard_error
 
 
 def _has_signal_left(lasso: Lasso, now: Candidate, explainable: Scalar) -> Flag:
@@ -66,7 +75,7 @@ def _has_signal_left(lasso: Lasso, now: Candidate, explainable: Scalar) -> Flag:
     by_chance = jnp.clip((lasso.varying - size) / freedom, 0, 1)
     deviation = jnp.sqrt(2 * by_chance * (1 - by_chance) / freedom)  # Of a beta variable.
     together = (explainable < 1) & (explainable > by_chance + 3 * deviation)
-    return together | (_shortfall(lasso, now) < 0)
+    return together | (shortfall(lasso, now) < 0)
 
 
 def _is_at_precision(lasso: Lasso, now: Candidate) -> Flag:
@@ -95,6 +104,7 @@ class Search(NamedTuple):
     power: Scalar
     r: PerRow
     is_still: Flag
+    has_signal_left: Flag
     steps: Scalar
     finished: Flag
     failed: Flag
@@ -103,7 +113,7 @@ class Search(NamedTuple):
     def begin(lasso: Lasso, start: Calibrated) -> "Search":
         zero, no, r = jnp.zeros_like(start.tau), jnp.asarray(False), start.progress.r
         blank = Candidate(start, LeaveOneOut(r, zero, zero, zero), zero)
-        return Search(blank, blank, zero, zero, r, no, zero, ~lasso.valid, no)
+        return Search(blank, blank, zero, zero, r, no, no, zero, ~lasso.valid, no)
 
     def penalty(self, power: Scalar) -> Scalar:
         return self.top * RATIO**power
@@ -121,12 +131,12 @@ class Search(NamedTuple):
         Other scores than this one choose from a grid. So a search for a grid goes on until the
         risk has plainly risen, or the fit is as good as that at λ = 0.
         """
-        is_first, chance, leverage = self.steps == 0, _chance(lasso), now.left_out.leverage
+        is_first, luck, leverage = self.steps == 0, chance(lasso), now.left_out.leverage
         top = jnp.where(is_first, lasso.penalty.entry(now.fit.progress.memory.gradient), self.top)
         empty, best = choose(is_first, (now, now), (self.empty, self.best))
         gain = now.left_out.gain_over(best.left_out, lasso)
         # The estimate grows noisy with leverage, so a larger fit must gain more to count.
-        doubt = chance * jnp.log((1 - best.left_out.leverage) / (1 - leverage))
+        doubt = luck * jnp.log((1 - best.left_out.leverage) / (1 - leverage))
         is_best = gain > jnp.maximum(doubt, 0)
         best = choose(is_best, now, best)
 
@@ -135,10 +145,11 @@ class Search(NamedTuple):
         most_gain = jnp.where(is_best | for_grid, 0, gain) - jnp.log1p(-explainable)
         is_unbeatable = lasso.equations.n * most_gain < _NEGLIGIBLE**2
         is_halved = RATIO ** (now.power - best.power) < 0.5
-        has_turned = (gain < -2 * chance) | (is_halved & (leverage > _HIGH_LEVERAGE))
+        has_turned = (gain < -2 * luck) | (is_halved & (leverage > _HIGH_LEVERAGE))
         # Repeated rows let the estimate fall all the way to a fit that interpolates them.
         has_turned |= now.left_out.standard_error < _INTERPOLATED * empty.left_out.standard_error
-        has_turned &= ~_has_signal_left(lasso, now, explainable)
+        has_signal_left = _has_signal_left(lasso, now, explainable)
+        has_turned &= ~has_signal_left
         finished = is_unbeatable | has_turned | (leverage > _SATURATED)
         finished |= _is_at_precision(lasso, now)
         failed = ~finished & ((now.fit.status == Status.MAX_ITER) | (self.steps + 1 >= MOST_STEPS))
@@ -148,17 +159,17 @@ class Search(NamedTuple):
         is_still = ~is_first & (move < _NEGLIGIBLE**2)
         power = jnp.where(is_still, _next_entry(lasso, now, top), now.power + 1)
         r, steps = now.fit.progress.r, self.steps + 1
-        return Search(empty, best, top, power, r, is_still, steps, finished | failed, failed)
+        return Search(
+            empty, best, top, power, r, is_still, has_signal_left, steps, finished | failed, failed
+        )
 
     def choice(self, lasso: Lasso) -> Candidate:
         """The best fit, if one column stands out or its gain makes up the shortfall; else none."""
-        empty, best, shortfall = self.empty, self.best, _shortfall(lasso, self.empty)
-        needed = _chance(lasso) * (1 + _SHORTFALL_PRICE * shortfall)
+        empty, best, lacking = self.empty, self.best, shortfall(lasso, self.empty)
+        needed = chance(lasso) * (1 + _SHORTFALL_PRICE * lacking)
         needed /= jnp.sqrt(1 - best.left_out.leverage)
-        stands = (shortfall < 0) | (best.left_out.gain_over(empty.left_out, lasso) > needed)
-        chosen = choose(stands, best, empty)
-        status = jnp.where(self.failed, jnp.int32(Status.MAX_ITER), chosen.fit.status)
-        return chosen._replace(fit=chosen.fit._replace(status=status))
+        stands = (lacking < 0) | (best.left_out.gain_over(empty.left_out, lasso) > needed)
+        return choose(stands, best, empty)
 
 
 def _next_entry(lasso: Lasso, now: Candidate, top: Scalar) -> Scalar:
