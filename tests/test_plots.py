@@ -41,7 +41,9 @@ def test_residuals(ax):
 def test_path_shows_names_as_typed(ax):
     X, y = data()
     path = dh.huber_lasso_path(pd.DataFrame(X, columns=["_id", r"$\oops$"]), y)
-    assert_close(plots.lasso_path(path, ax=ax).lines[0].get_ydata(), path.coef[:, 0])
+    assert_close(
+        plots.lasso_path(path, ax=ax).lines[0].get_ydata(), path.coef[:, 0] * X[:, 0].std()
+    )
     assert labels(ax) == ["_id", r"$\oops$"]
 
 
@@ -50,6 +52,14 @@ def test_cv_curve(ax):
     curve, chosen = plots.cv_curve(cv, ax=ax).lines
     assert_close(curve.get_ydata(), cv.scores)
     assert chosen.get_xdata()[0] == cv.fit.penalty
+
+
+def test_a_legend_covers_no_data_and_stays_in_the_figure():
+    ax = plots.lasso_path(dh.huber_lasso_path(*data()))
+    ax.figure.canvas.draw()
+    legend = ax.get_legend().get_window_extent()
+    assert ax.get_window_extent().x1 <= legend.x0 < legend.x1 <= ax.figure.bbox.x1
+    plt.close(ax.figure)
 
 
 def test_error_quantiles(ax):

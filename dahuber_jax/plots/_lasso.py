@@ -23,9 +23,12 @@ def _grid_axes(ax: Axes | None, penalties: Any, ylabel: str) -> Axes:
 
 
 def lasso_path(path: LassoPath, *, n_labels: int = 8, ax: Axes | None = None) -> Axes:
-    """Each slope as the penalty falls. The first `n_labels` to enter are named."""
-    ax = _grid_axes(ax, path.penalties, "slope")
-    coef, names = np.asarray(path.coef), coefficient_names(path)
+    """Each slope times its column's standard deviation. The first `n_labels` to enter are named."""
+    # A path that was pickled before it kept the deviations shows its slopes as they are.
+    is_scaled = path.deviation is not None
+    ax = _grid_axes(ax, path.penalties, "standardised slope" if is_scaled else "slope")
+    coef = np.asarray(path.coef) * np.asarray(path.deviation if is_scaled else 1)
+    names = coefficient_names(path)
     active = np.flatnonzero(coef.any(axis=0))
     order = active[np.argsort((coef[:, active] != 0).argmax(axis=0), kind="stable")]
     ax.plot(path.penalties, coef[:, order[n_labels:]], color="0.75", linewidth=0.6)

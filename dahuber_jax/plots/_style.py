@@ -16,7 +16,14 @@ def labelled_axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
 
 
 def add_legend(ax: Axes, lines: Mapping[Any, Any]) -> None:
-    """A legend whose labels show as typed, even with $ or a leading underscore."""
-    legend = ax.legend(list(lines.values()), [""] * len(lines), frameon=False, fontsize="small")
+    """A legend beside the axes, whose labels show as typed, even with $ or a leading underscore."""
+    legend = ax.legend(
+        list(lines.values()),
+        [""] * len(lines),
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        fontsize="small",
+    )
     for text, label in zip(legend.get_texts(), lines, strict=True):
         text.set(text=str(label), parse_math=False)
