@@ -85,7 +85,8 @@ def _held_out(problem: Problem, folds: Folds) -> Problem:
             return value
         return rearranged(lambda array: array[at], value)
 
-    return Problem(*map(rows, ("y", "X", "counts", "weights")), cluster=folds.scored_by)
+    data = {name: rows(name) for name in ("y", "X", "counts", "weights")}
+    return Problem(**data, cluster=folds.scored_by)
 
 
 def _cross_validate(problem: Problem, settings: Settings, folds: Folds, rule: str) -> LassoCV:

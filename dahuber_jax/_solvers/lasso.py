@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +35,7 @@ from .working_set import SMALLEST_SET, Indices, on_working_set, with_intercept
 
 _MAX_ITER = 50_000
 _QUICK_STEPS = 2_000  # Past this, Newton steps are worth their compilation.
-_UNFINISHED = np.int32(Status.MAX_ITER)
+_UNFINISHED: Any = np.int32(Status.MAX_ITER)
 _TAU_SLACK = 0.1  # As in `Calibration`.
 _CROWDED_GAIN = 0.03  # The share of the error to leave, on a set that omits columns which want in.
 # A working set has room for at least this many new columns, and one more for each 16 that it keeps.
@@ -67,7 +67,7 @@ class Fits(NamedTuple):
 
 class _Rounds(NamedTuple):
     fits: Fits
-    count: Count
+    number: Count
 
 
 class _Memory(NamedTuple):
@@ -247,7 +247,7 @@ class Lasso:
         rough = jnp.where(least < jnp.inf, jnp.maximum(rough, tolerance), tolerance)
 
         def next_round(state: _Rounds) -> _Rounds:
-            last, is_first, is_direct = state.fits.final, state.count == 0, state.count == 1
+            last, is_first, is_direct = state.fits.final, state.number == 0, state.number == 1
             stated = penalty.tangent_unless(is_direct, jnp.where(is_first, 0, last.progress.theta))
             stop = jnp.where(
                 is_direct, jnp.minimum(last.progress.steps + _DIRECT_STEPS, limit), limit
@@ -258,17 +258,17 @@ class Lasso:
             length = self.equations.scores(fit.progress.r / fit.working_tau)[1]
             is_off = gap > _TANGENT_SHARE * tolerance * length / jnp.sqrt(self.equations.n)
             final = fit._replace(
-                status=jnp.where(is_off & (state.count > 1), _UNFINISHED, fit.status)
+                status=jnp.where(is_off & (state.number > 1), _UNFINISHED, fit.status)
             )
             # A jump between minima can also fake a collapse of τ, so a tangent must repeat it.
             again = fit._replace(status=_UNFINISHED, working_tau=state.fits.lasso.working_tau)
             final = choose(is_direct & (fit.status == Status.ZERO_SCALE), again, final)
-            return _Rounds(Fits(choose(is_first, fit, state.fits.lasso), final), state.count + 1)
+            return _Rounds(Fits(choose(is_first, fit, state.fits.lasso), final), state.number + 1)
 
         def continues(state: _Rounds) -> Flag:
             last = state.fits.final
             is_open = (last.status == Status.MAX_ITER) & (last.progress.steps < limit)
-            return (state.count == 0) | (is_wanted & ((state.count == 1) | is_open))
+            return (state.number == 0) | (is_wanted & ((state.number == 1) | is_open))
 
         return lax.while_loop(continues, next_round, _Rounds(Fits(start, start), jnp.int32(0))).fits
 

@@ -80,7 +80,7 @@ class _Cycle(NamedTuple):
     descent: Descent
     is_short: Flag
     is_stalled: Flag
-    count: Count
+    number: Count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Objective:
         def cycle(last: _Cycle) -> _Cycle:
             now = last.descent
             is_hard = now.is_ill_conditioned | (now.steps > _PATIENCE * burst)
-            bursts = ~is_hard | last.is_stalled | (last.count == _CYCLES - 1)
+            bursts = ~is_hard | last.is_stalled | (last.number == _CYCLES - 1)
             stop = jnp.minimum(now.steps + jnp.where(bursts, burst, 0), limit)
             now = self._accelerate(now._replace(is_ill_conditioned=is_hard), goal_at(now.u), stop)
             # Each Newton step can pass only one kink, so a fit that drags on gets more of them.
@@ -119,10 +119,10 @@ class Objective:
             unfinished = is_short(now)
             allowed = jnp.where(unfinished, jnp.minimum(allowed, 2 * len(now.x)), 0)
             end = self._polish(now, target, jnp.minimum(now.steps + allowed, limit))
-            return _Cycle(end.descent, unfinished, end.stalls > 0, last.count + 1)
+            return _Cycle(end.descent, unfinished, end.stalls > 0, last.number + 1)
 
         first = _Cycle(start, is_short(start), jnp.asarray(False), jnp.int32(0))
-        return lax.while_loop(lambda s: s.is_short & (s.count < _CYCLES), cycle, first).descent
+        return lax.while_loop(lambda s: s.is_short & (s.number < _CYCLES), cycle, first).descent
 
     def _accelerate(self, start: Descent, goal: Scalar, stop: Count) -> Descent:
         """FISTA with O'Donoghue and Candès's restarts. Steps follow the curvature they meet."""

@@ -51,7 +51,8 @@ def on_working_set(
         # Only in float32 does top_k avoid a full sort.
         return solve(jnp.sort(lax.top_k(priority.astype(jnp.float32), size)[1]))
 
-    sizes = _sizes(*design.X.shape, reach)
+    n, d = design.X.shape
+    sizes = _sizes(n, d, reach)
     if not sizes:
         return solve(None)
     branches = [functools.partial(on_top, size) for size in sizes]
