@@ -20,6 +20,9 @@ def test_critical_values_are_students(level):
 def test_tails_keep_their_digits_in_float32():
     t, df = np.meshgrid(np.r_[0, np.geomspace(1e-8, 11, 40)], DF)
     expected = 2 * scipy.stats.t.sf(t, df)
+    many = two_sided_pvalue(np.stack([t, -t, t]), np.stack([df] * 3))
+    np.testing.assert_allclose(many[1], expected, 1e-12)
+    expected[0] = 2 / np.pi * np.arctan2(1, t[0])  # SciPy's Cauchy tail has 8 digits near 0.
     np.testing.assert_allclose(two_sided_pvalue(-t, df), expected, 1e-12)
     np.testing.assert_allclose(jax.jit(two_sided_pvalue)(-t, df), expected, 2e-5)
 

@@ -205,3 +205,36 @@ def test_a_two_step_summary_says_whether_the_noise_depends_on_X(rng):
 def test_misuse_is_named(options, cause):
     with pytest.raises(ValueError, match=cause):
         dh.inference(dh.huber_regression(X, Y), X, Y, **options)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("one_step", {"cluster": CLUSTER}),
+        ("two_step", {"lags": 3}),
+        pytest.param("one_step", {"lags": "auto"}, marks=pytest.mark.exhaustive),
+        pytest.param("two_step", {"cluster": CLUSTER}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_compiled_batch_gives_what_numpy_gives_for_one_fit(method, options):
+    function = dh.inference if method == "one_step" else dh.joint_test
+    dependent, ys = np.c_[X[:, 0], 2 * X[:, 0]], np.stack([Y, Y])
+    with silence():
+        fit = dh.huber_regression(np.stack([X, dependent]), ys, method=method)
+    batch = function(fit, np.stack([X, dependent]), ys, **options)
+    for i, own in enumerate([X, dependent]):
+        one, expected = jax.tree.map(lambda leaf, i=i: leaf[i], (fit, batch))
+        result = function(one, own, Y, **options)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), result, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_small_fit_keeps_its_precision_and_compiles_nothing(dtype, caplog):
+    narrow, y = X.astype(dtype), Y.astype(dtype)
+    fit, expected = dh.huber_regression(narrow, y), fitted_inference(X, Y, cluster=CLUSTER)
+    with jax.log_compiles():
+        result = dh.inference(fit, narrow, y, cluster=CLUSTER)
+        test = dh.joint_test(fit, narrow, y, lags=2)
+    assert not caplog.records
+    assert {leaf.dtype for leaf in jax.tree.leaves((result, test))} == {np.dtype(dtype)}
+    assert_close(result, expected, 1e-3)

@@ -163,7 +163,7 @@ def _pooled_fit(samples: tuple[Sample, ...], whole: Sample, adjusted: AnyArray) 
     # A small sample that lies far from the other must not be clipped whole.
     most = xp.maximum(xp.minimum(samples[0].n, samples[-1].n), 1) / 2
     if xp is np:
-        is_within = np.all(fit.z <= most)
+        is_within = bool(np.all(fit.z <= most))
     else:  # A traced z is known only to be at most log n.
         least = min(sample.y.shape[-1] for sample in samples)
         is_within = whole.counts is None and math.log(whole.y.shape[-1]) <= least / 2

@@ -193,3 +193,17 @@ def for_each_replication(
     route = _Route(problem, fields)
     result = route.run(_task_of(function, quick, structure, tuple(cores)), static, fields)
     return route.delivered(result if quick is None else result[0])
+
+
+def in_numpy(function: Callable[..., T], static: Any, problem: Problem, *arguments: Any) -> T:
+    """`for_each_replication` for one concrete replication, with nothing compiled."""
+    route = _Route(problem, problem.fields())
+
+    def cast(leaf: AnyArray) -> np.ndarray:
+        return np.asarray(leaf, route.dtype)
+
+    fields = {k: cast(v) if k in REAL_FIELDS else v for k, v in problem.fields().items()}
+    with np.errstate(all="ignore"):  # As in a program, `where` drops what is not finite.
+        result = function(static, Problem.of(fields).normalized(), *jax.tree.map(cast, arguments))
+        floats = jax.tree.map(lambda v: cast(v) if v.dtype.kind == "f" else v, result)
+    return route.delivered(floats)

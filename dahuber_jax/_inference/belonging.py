@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._model.problem import Flag, PerRow, Scalar, Status
@@ -34,8 +34,8 @@ def belongs(fitted: Fitted) -> Flag:
     They are each step's score equations, but for penalised slopes, and C(τ) = z where τ solves
     that. At zero scale, at most z residuals are nonzero. A fit that did not converge passes.
     """
-    model, line = fitted.model, fitted.line
-    eps = max(model.eps, float(jnp.finfo(line.z.dtype).eps))
+    model, line, xp = fitted.model, fitted.line, fitted.xp
+    eps = max(model.eps, float(np.finfo(line.z.dtype).eps))
     tol = _TOLERANCE[eps > 1e-10] + (0 if line.tol is None else 2 * line.tol)
 
     def of_block(rows: Rows) -> tuple[Scalar, Scalar, list[_Sums]]:
@@ -45,29 +45,29 @@ def belongs(fitted: Fitted) -> Flag:
 
     n, all_rounding, steps = fitted.reduce(of_block)
     # A column far from 0 may have been rounded again since the fit, as `jax.jit` does.
-    drift = _ULPS * eps * jnp.pad(jnp.abs(line.center), (int(model.intercept), 0)) / fitted.scales
+    drift = _ULPS * eps * fitted.for_columns(xp.abs(line.center)) / fitted.scales
 
-    holds = jnp.isfinite(all_rounding)
+    holds = xp.isfinite(all_rounding)
     for step, (sums, tau) in enumerate(zip(steps, line.taus, strict=True)):
-        score_norm = jnp.sqrt(sums.score_squares)
-        allowed = (tol * score_norm + jnp.sqrt(sums.score_blur_squares)) * jnp.sqrt(
+        score_norm = xp.sqrt(sums.score_squares)
+        allowed = (tol * score_norm + xp.sqrt(sums.score_blur_squares)) * xp.sqrt(
             sums.column_squares
-        ) + drift * jnp.sqrt(n) * score_norm
+        ) + drift * xp.sqrt(n) * score_norm
         free = int(model.intercept) if step or model.penalized else fitted.width
         if not model.truncated:
-            holds &= (tau == 0) | jnp.all((jnp.abs(sums.balance) <= allowed)[:free])
+            holds &= (tau == 0) | xp.all((xp.abs(sums.balance) <= allowed)[:free])
         if fitted.solves_for_z(step):
-            is_solved = jnp.abs(sums.censored - line.z) <= tol * line.z + sums.censored_blur
+            is_solved = xp.abs(sums.censored - line.z) <= tol * line.z + sums.censored_blur
             # An exact fit may end at a tiny τ, which its residuals cannot confirm.
             is_exact = sums.score_squares <= sums.score_blur_squares
             is_exact &= eps**0.5 * tau <= all_rounding / n
-            holds &= is_solved | is_exact | (tau == 0) | (tau == jnp.inf)
+            holds &= is_solved | is_exact | (tau == 0) | (tau == np.inf)
 
     if fitted.solves_for_z(len(steps) - 1):
 
         def untied(rows: Rows) -> Scalar:
-            tie = _TIE * jnp.sqrt(n) * (_rounding(fitted, rows, eps) + all_rounding / n)
-            return total(jnp.where(jnp.abs(rows.residuals[-1]) > tie, rows.counts, 0))
+            tie = _TIE * xp.sqrt(n) * (_rounding(fitted, rows, eps) + all_rounding / n)
+            return total(xp.where(xp.abs(rows.residuals[-1]) > tie, rows.counts, 0))
 
         holds &= (line.taus[-1] > 0) | (fitted.reduce(untied) <= (1 + tol) * line.z)
     return holds | (line.status >= int(Status.MAX_ITER))
@@ -75,27 +75,27 @@ def belongs(fitted: Fitted) -> Flag:
 
 def _rounding(fitted: Fitted, rows: Rows, eps: float) -> PerRow:
     """How much of each residual may be rounding."""
-    line, slopes = fitted.line, jnp.abs(fitted.line.coef)
-    offsets = jnp.abs(line.levels[0]) + jnp.sum(slopes * jnp.abs(line.center))
-    sizes = jnp.pad(slopes, (int(fitted.model.intercept), 0)) * fitted.scales
-    terms = dot(sizes, jnp.abs(rows.design))
-    rounding = _ULPS * eps * (jnp.abs(rows.residuals[-1]) + terms + offsets)
+    line, slopes, xp = fitted.line, abs(fitted.line.coef), fitted.xp
+    offsets = xp.abs(line.levels[0]) + xp.sum(slopes * xp.abs(line.center))
+    sizes = fitted.for_columns(slopes) * fitted.scales
+    terms = dot(sizes, xp.abs(rows.design))
+    rounding = _ULPS * eps * (xp.abs(rows.residuals[-1]) + terms + offsets)
     return in_memory(rounding, fitted.model.policy)
 
 
 def _sums(fitted: Fitted, rows: Rows, step: int, scores: Scores, rounding: PerRow) -> _Sums:
-    tau, design, counts = fitted.line.taus[step], rows.design, rows.counts
+    tau, design, counts, xp = fitted.line.taus[step], rows.design, rows.counts, fitted.xp
     inner = rows.weights if fitted.solves_for_z(step) else None
-    u = jnp.abs(weigh(rows.residuals[step], inner)) * (1 / tau)
+    u = xp.abs(weigh(rows.residuals[step], inner)) * (1 / tau)
     # Far beyond τ a score is flat, so there rounding changes it little.
-    blur = in_memory(weigh(rounding, rows.weights) / jnp.maximum(u / 2, 1), fitted.model.policy)
-    inside, relative_blur = jnp.minimum(u, 1), jnp.minimum(blur * (1 / tau), 1)
-    largest_mass = counts if rows.weights is None else counts * jnp.maximum(rows.weights, 1)
+    blur = in_memory(weigh(rounding, rows.weights) / xp.maximum(u / 2, 1), fitted.model.policy)
+    inside, relative_blur = xp.minimum(u, 1), xp.minimum(blur * (1 / tau), 1)
+    largest_mass = counts if rows.weights is None else counts * xp.maximum(rows.weights, 1)
     return _Sums(
         dot(design, counts * scores.kept),
         dot(design * design, largest_mass),
         total(scores.kept**2, counts),
-        total(jnp.minimum(blur * (1 / fitted.unit), _ALL_BLUR) ** 2, counts),
+        total(xp.minimum(blur * (1 / fitted.unit), _ALL_BLUR) ** 2, counts),
         total(inside**2, counts),
         total(relative_blur * (2 * inside + relative_blur), counts),
     )

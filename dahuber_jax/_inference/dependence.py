@@ -5,15 +5,16 @@ Each kind pools the rows' terms into *units*, whose squares add up to a variance
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._model.problem import PerRow, Scalar
 from .._numerics.rows import dot, total
+from .._runtime.precision import namespace
+from .control import loop_while
 from .satterthwaite import bell_mccaffrey
 from .terms import ByRow, Loadings, PerContrast, RowTerms, StepTerms, Terms
 
@@ -34,6 +35,10 @@ class Independent:
     """Each row is a unit. Standard errors are HC3, and intervals HC2."""
 
     terms: Terms
+
+    @property
+    def xp(self) -> Any:
+        return self.terms.fitted.xp
 
     def reduce(self, function: Callable[[RowTerms], T]) -> T:
         """The sum of `function` over blocks of rows, each of which holds whole units."""
@@ -99,29 +104,31 @@ class Serial(_Together):
     @staticmethod
     def of(terms: Terms, lags: Scalar | None) -> "Serial":
         """Without `lags`, their number is Newey and West's ⌊4(n/100)^(2/9)⌋."""
-        rows = terms.of_all_rows()
+        rows, xp = terms.of_all_rows(), terms.fitted.xp
         if lags is None:
-            lags = jnp.floor(4 * (terms.n / 100) ** (2 / 9) + 1e-4)  # It is whole at n = 100.
-        lags = jnp.minimum(lags, terms.n - 1)
+            lags = xp.floor(4 * (terms.n / 100) ** (2 / 9) + 1e-4)  # It is whole at n = 100.
+        lags = xp.minimum(lags, terms.n - 1)
         # Runs start before the first row and end after the last. They skip the omitted rows.
-        seen = jnp.cumsum(rows.counts > 0, dtype=jnp.int32)
-        ends = jnp.arange(1, 2 * len(seen), dtype=jnp.int32)
+        seen = xp.cumsum(rows.counts > 0, dtype=np.int32)
+        ends = xp.arange(1, 2 * len(seen), dtype=np.int32)
         starts, stops = (
-            jnp.searchsorted(seen, place, side="right")
-            for place in (ends - 1 - lags.astype(jnp.int32), ends)
+            xp.searchsorted(seen, place, side="right")
+            for place in (ends - 1 - lags.astype(np.int32), ends)
         )
         return Serial(terms, rows, lags, starts, stops)
 
     def pooled(self, values: ByRow) -> ByUnit:
-        sums = jnp.pad(jnp.cumsum(values * self.rows.counts[None, :], axis=1), ((0, 0), (1, 0)))
+        sums = self.xp.pad(
+            self.xp.cumsum(values * self.rows.counts[None, :], axis=1), ((0, 0), (1, 0))
+        )
         return sums[:, self.stops] - sums[:, self.starts]
 
     def counts(self, rows: RowTerms) -> Float[Array, " units"]:
-        return jnp.full(len(self.stops), 1 / (self.lags + 1))
+        return self.xp.full(len(self.stops), 1 / (self.lags + 1))
 
     def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
         squared_weights = 1 + self.lags * (2 * self.lags + 1) / (3 * (self.lags + 1))
-        return jnp.maximum(super().df(variances_of, rank) / squared_weights, 1)
+        return self.xp.maximum(super().df(variances_of, rank) / squared_weights, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +151,8 @@ class Clustered(_Together):
     @staticmethod
     def of(terms: Terms, slots: int) -> "Clustered":
         """The problem's `cluster` holds codes below `slots`."""
-        rows, codes = terms.of_all_rows(), terms.fitted.problem.cluster.astype(jnp.int32)
+        rows, codes = terms.of_all_rows(), terms.fitted.problem.cluster.astype(np.int32)
+        xp = terms.fitted.xp
 
         def pooled(values: ByRow) -> ByUnit:
             return _cluster_sums(values * rows.counts[None, :], codes, slots)
@@ -153,23 +161,23 @@ class Clustered(_Together):
             """Multiplies each cluster's vector by the whitened Hessian of all other clusters."""
 
             def product(vectors: ByCluster) -> ByCluster:
-                fitted = jnp.sum(step.whitened * vectors[:, codes], axis=0)
+                fitted = xp.sum(step.whitened * vectors[:, codes], axis=0)
                 return vectors - pooled(step.whitened * (step.curvature * fitted)[None, :])
 
             return product
 
         n, first = terms.n, rows.steps[0]
-        count = total((pooled(jnp.ones_like(first.score)[None, :])[0] > 0).astype(n.dtype))
+        count = total((pooled(xp.ones_like(first.score)[None, :])[0] > 0).astype(n.dtype))
         # The jackknife's (G − 1)/G, over the (n − 1)/n that HC3 leaves out.
-        factor = jnp.sqrt((count - 1) / count * n / (n - 1))
+        factor = xp.sqrt((count - 1) / count * n / (n - 1))
         changes = tuple(
             factor * _solve(without_own(s), pooled(s.whitened * s.score[None, :]))
             for s in rows.steps
         )
         # A mixture of a cluster's own rows has a part along whatever it alone determines.
-        mixture = 1 + 2 * jnp.cos(jnp.arange(len(codes), dtype=n.dtype))
+        mixture = 1 + 2 * xp.cos(xp.arange(len(codes), dtype=n.dtype))
         probe = pooled(first.whitened * (first.curvature * mixture)[None, :])
-        probe /= jnp.maximum(jnp.linalg.norm(probe, axis=0, keepdims=True), jnp.finfo(n.dtype).tiny)
+        probe /= xp.maximum(xp.linalg.norm(probe, axis=0, keepdims=True), np.finfo(n.dtype).tiny)
         unseen = probe - _solve(without_own(first), without_own(first)(probe))
         return Clustered(terms, rows, codes, count, changes, unseen)
 
@@ -177,18 +185,20 @@ class Clustered(_Together):
         return _cluster_sums(values * self.rows.counts[None, :], self.codes, self.unseen.shape[1])
 
     def counts(self, rows: RowTerms) -> Float[Array, " units"]:
-        return jnp.ones_like(self.unseen[0])
+        return self.xp.ones_like(self.unseen[0])
 
     def whitened_terms(self, rows: RowTerms) -> list[Float[Array, "p units"]]:
         return list(self.changes)
 
     def unit_terms(self, loadings: Loadings, pulls: list[ByRow], rows: RowTerms) -> UnitTerms:
-        changes = dot(jnp.hstack(loadings.steps), jnp.vstack(self.changes))
+        changes = dot(self.xp.hstack(loadings.steps), self.xp.vstack(self.changes))
         return UnitTerms(changes, changes)
 
     def is_unknown(self, loadings: Loadings) -> Bool[Array, " k"]:
-        along = jnp.abs(dot(loadings.steps[0], self.unseen)).max(axis=1)
-        rounding = _UNSEEN * _tolerance(along.dtype) * jnp.linalg.norm(loadings.steps[0], axis=1)
+        along = abs(dot(loadings.steps[0], self.unseen)).max(axis=1)
+        rounding = (
+            _UNSEEN * _tolerance(along.dtype) * self.xp.linalg.norm(loadings.steps[0], axis=1)
+        )
         return loadings.is_unknown | (along > rounding) | (self.n_clusters < 2)
 
     def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
@@ -196,20 +206,22 @@ class Clustered(_Together):
 
         With 15 unequal clusters, G − 1 alone covered as little as 91%, and this 94% to 97.5%.
         """
-        parts = self.pooled(variances_of(self.rows))
-        effective = jnp.sum(parts, axis=1) ** 2 / jnp.sum(parts * parts, axis=1)
-        return jnp.maximum(jnp.fmin(1.5 * (effective - 1), self.n_clusters - 1), 1)
+        parts, xp = self.pooled(variances_of(self.rows)), self.xp
+        effective = xp.sum(parts, axis=1) ** 2 / xp.sum(parts * parts, axis=1)
+        return xp.maximum(xp.fmin(1.5 * (effective - 1), self.n_clusters - 1), 1)
 
 
 def _cluster_sums(values: ByRow, codes: Int[Array, " n"], slots: int) -> ByUnit:
+    if (xp := namespace(values)) is np:
+        return xp.array([xp.bincount(codes, row, slots) for row in values], values.dtype)
     return jax.ops.segment_sum(values.T, codes, slots).T
 
 
 _UNSEEN = 30  # How many times its tolerance the error of `_solve` may be.
 
 
-def _tolerance(dtype: jnp.dtype) -> float:
-    return float(jnp.finfo(dtype).eps) ** 0.5
+def _tolerance(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype).eps) ** 0.5
 
 
 class _Descent(NamedTuple):
@@ -226,9 +238,10 @@ def _solve(product: Callable[[ByCluster], ByCluster], sides: ByCluster) -> ByClu
     The matrices have eigenvalues in [0, 1], nearly all close to 1, so few steps are needed. A
     direction of eigenvalue 0, such as that of a cluster's own dummy, is left alone.
     """
+    xp = namespace(sides)
 
     def inner(a: ByCluster, b: ByCluster) -> Float[Array, " clusters"]:
-        return jnp.sum(a * b, axis=0)
+        return xp.sum(a * b, axis=0)
 
     goal, flat = _tolerance(sides.dtype) ** 2 * inner(sides, sides), _tolerance(sides.dtype) ** 0.8
 
@@ -236,16 +249,16 @@ def _solve(product: Callable[[ByCluster], ByCluster], sides: ByCluster) -> ByClu
         moved, before = product(s.direction), inner(s.residual, s.residual)
         curvature = inner(s.direction, moved)
         goes = s.is_open & (curvature > flat * inner(s.direction, s.direction))
-        length = jnp.where(goes, before / curvature, 0)[None, :]
+        length = xp.where(goes, before / curvature, 0)[None, :]
         residual = s.residual - length * moved
         after = inner(residual, residual)
-        direction = residual + jnp.where(goes, after / before, 0)[None, :] * s.direction
+        direction = residual + xp.where(goes, after / before, 0)[None, :] * s.direction
         solution = s.solution + length * s.direction
         return _Descent(solution, residual, direction, goes & (after > goal), s.steps + 1)
 
-    start = _Descent(jnp.zeros_like(sides), sides, sides, goal > 0, jnp.int32(0))
+    start = _Descent(xp.zeros_like(sides), sides, sides, goal > 0, xp.int32(0))
     limit = 2 * len(sides)  # Half as many would do without rounding.
-    return lax.while_loop(lambda s: s.is_open.any() & (s.steps < limit), step, start).solution
+    return loop_while(lambda s: s.is_open.any() & (s.steps < limit), step, start).solution
 
 
 class Dependence(NamedTuple):

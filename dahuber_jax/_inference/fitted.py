@@ -4,21 +4,32 @@ A mean is treated as a regression with no predictors.
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._model.losses import Loss, clip
+from .._model.losses import Loss, clip, huber
 from .._model.problem import PerRow, Problem, Scalar
 from .._numerics.rows import dot, reduce_rows, weigh
 from .._runtime.policy import LARGE, PORTABLE, Policy
+from .._runtime.precision import namespace
+from .control import constant
 from .layout import by_column, in_memory
 from .skewness import RESTORED
 
 T = TypeVar("T")
+
+_TEMPORARIES = 4  # A pass holds about this many arrays of the design's size.
+
+
+def is_small(n: int, p: int) -> bool:
+    """Whether all n rows of p coefficients can be worked on at once."""
+    return n * p * _TEMPORARIES <= LARGE
 
 
 class Model(NamedTuple):
@@ -69,14 +80,14 @@ class Line(NamedTuple):
 
     def values(self, contrasts: Float[Array, "k p"]) -> Float[Array, " k"]:
         """Those of contrasts that act on the level at `center`, if any, and on the slopes."""
-        coefficients = jnp.concatenate([self.levels[-1][None], self.coef])
+        coefficients = namespace(self.coef).concatenate([self.levels[-1][None], self.coef])
         return dot(contrasts, coefficients[-contrasts.shape[1] :])
 
     def change_to(self, other: "Line") -> Float[Array, " 1+d"]:
         """How a fit to the program's data differs: in its level at `center`, and in its slopes."""
-        center, levels = self.from_origins()
-        level = (other.levels[-1] - levels[-1]) + jnp.sum((center - other.center) * other.coef)
-        return jnp.concatenate([level[None], other.coef - self.coef])
+        (center, levels), xp = self.from_origins(), namespace(other.coef)
+        level = (other.levels[-1] - levels[-1]) + xp.sum((center - other.center) * other.coef)
+        return xp.concatenate([level[None], other.coef - self.coef])
 
 
 class Scores(NamedTuple):
@@ -126,19 +137,25 @@ class Fitted:
 
     @staticmethod
     def of(model: Model, line: Line, problem: Problem) -> "Fitted":
-        ones = jnp.ones_like(line.estimates), jnp.ones_like(line.z)
-        raw = Fitted(model, *lax.stop_gradient((line, problem)), line, problem, *ones)
-        if model.policy.in_kernel or raw._temporaries.size <= LARGE:
+        xp = namespace(problem.y)
+        ones = xp.ones_like(line.estimates), xp.ones_like(line.z)
+        raw = Fitted(model, *constant((line, problem)), line, problem, *ones)
+        if model.policy.in_kernel or is_small(len(problem.y), raw.width):
             raw = dataclasses.replace(raw, whole=raw._rows(raw.problem))
 
         def largest(rows: Rows) -> tuple[Array, Scalar]:
-            sizes = [jnp.abs(scores.restored).max() for scores in rows.scores]
-            return jnp.abs(rows.design).max(axis=1), jnp.stack(sizes).max()
+            sizes = [xp.abs(scores.restored).max() for scores in rows.scores]
+            return xp.abs(rows.design).max(axis=1), xp.stack(sizes).max()
 
-        sizes = raw.reduce(largest, combine=jnp.maximum)
-        scales, unit = (jnp.where(size > jnp.finfo(size.dtype).tiny, size, 1) for size in sizes)
+        sizes = raw.reduce(largest, combine=xp.maximum)
+        scales, unit = (xp.where(size > np.finfo(size.dtype).tiny, size, 1) for size in sizes)
         scaled = dataclasses.replace(raw, scales=scales, unit=unit)
         return dataclasses.replace(scaled, whole=raw.whole and scaled._in_units(raw.whole))
+
+    @property
+    def xp(self) -> Any:
+        """NumPy or `jax.numpy`."""
+        return namespace(self.problem.y)
 
     @property
     def width(self) -> int:
@@ -148,10 +165,14 @@ class Fitted:
     @property
     def coefficients(self) -> Float[Array, "p p"]:
         """The estimates as contrasts, which act on the level at the centre and on the slopes."""
-        identity = jnp.eye(self.width, dtype=self.line.z.dtype)
+        identity = self.xp.eye(self.width, dtype=self.line.z.dtype)
         if not self.model.intercept:
             return identity
-        return jnp.vstack([jnp.pad(-self.line.center, (1, 0), constant_values=1), identity[1:]])
+        return self.xp.vstack([identity[0] - self.for_columns(self.line.center), identity[1:]])
+
+    def for_columns(self, values: Float[Array, " d"]) -> Float[Array, " p"]:
+        """A value for each column of X, after a 0 for any intercept."""
+        return self.xp.concatenate([np.zeros(int(self.model.intercept), values.dtype), values])
 
     def solves_for_z(self, step: int) -> bool:
         """Whether this step's τ solves C(τ) = z. Then it clips the weighted residuals."""
@@ -160,7 +181,9 @@ class Fitted:
     def all_rows(self) -> Rows:
         return self.whole or self._in_units(self._rows(self.problem))
 
-    def reduce(self, function: Callable[[Rows], T], combine: Callable[..., Array] = jnp.add) -> T:
+    def reduce(
+        self, function: Callable[[Rows], T], combine: Callable[..., Array] = operator.add
+    ) -> T:
         """Combine `function` over blocks of rows, so that no temporary is as large as a large X."""
         if self.whole is not None:
             return function(self.whole)
@@ -177,23 +200,24 @@ class Fitted:
     @property
     def _temporaries(self) -> Array:
         """Never read: its size, about that of a pass's temporaries, sets the length of a block."""
-        return jnp.zeros((len(self.problem.y), 4 * self.width), bool)
+        return jnp.zeros((len(self.problem.y), _TEMPORARIES * self.width), bool)
 
     def _rows(self, part: Problem) -> Rows:
         """The rows of `problem`, or of a block of it, in the data's own units."""
         (center, levels), policy = self.line.from_origins(), self.model.policy
-        counts = part.observed_counts
+        counts, xp = part.observed_counts, self.xp
         if counts is None:  # XLA would spend seconds on summing a constant while it compiles.
-            counts = lax.optimization_barrier(jnp.ones_like(part.y))
-        columns, slopes_part = jnp.zeros((0, len(counts)), counts.dtype), jnp.zeros_like(counts)
+            counts = xp.ones_like(part.y)
+            counts = counts if xp is np else lax.optimization_barrier(counts)
+        columns, slopes_part = xp.zeros((0, len(counts)), counts.dtype), xp.zeros_like(counts)
         if part.X is not None:
             columns = by_column(part.X, policy) - center[:, None]
-            columns = jnp.where(counts[None, :] > 0, columns, 0)
+            columns = xp.where(counts[None, :] > 0, columns, 0)
             slopes_part = dot(self.line.coef, columns)
         ones = (counts > 0).astype(counts.dtype)[None][: self.model.intercept]
-        residuals = [jnp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
+        residuals = [xp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
         design, residuals, counts = in_memory(
-            (jnp.vstack([ones, columns]), residuals, counts), policy
+            (xp.vstack([ones, columns]), residuals, counts), policy
         )
         scores = tuple(self._scores(r, part.weights, step) for step, r in enumerate(residuals))
         return Rows(design, tuple(residuals), scores, counts, part.weights)
@@ -201,14 +225,14 @@ class Fitted:
     def _scores(self, r: PerRow, weights: PerRow | None, step: int) -> Scores:
         inner, outer = (weights, None) if self.solves_for_z(step) else (None, weights)
         r, loss, tau = weigh(r, inner), self.model.loss, self.line.taus[step]
-        tau = jnp.where(tau == 0, jnp.inf, tau)
+        xp = self.xp
+        tau = xp.where(tau == 0, np.inf, tau)
         u = r * (1 / tau)
+        score, curvature = _score_and_curvature(loss, u)
         # Where u is too small to hold its digits, every loss is quadratic.
-        kept = jnp.where(jnp.abs(u) < jnp.finfo(u.dtype).eps, r, tau * loss.unit_score(u))
+        kept = xp.where(xp.abs(u) < np.finfo(u.dtype).eps, r, tau * score)
         restored = clip(r, RESTORED * tau)
-        return Scores(
-            weigh(kept, outer), weigh(restored, outer), weigh(loss.unit_curvature(u), weights)
-        )
+        return Scores(weigh(kept, outer), weigh(restored, outer), weigh(curvature, weights))
 
     def _in_units(self, rows: Rows) -> Rows:
         inverse = 1 / self.unit
@@ -217,3 +241,11 @@ class Fitted:
             (rows.design * (1 / self.scales)[:, None], scores), self.model.policy
         )
         return rows._replace(design=design, scores=tuple(scores))
+
+
+def _score_and_curvature(loss: Loss, u: PerRow) -> tuple[PerRow, PerRow]:
+    if namespace(u) is jnp:
+        return loss.unit_score(u), loss.unit_curvature(u)
+    if loss is huber:  # A loss's own formulas are JAX's, and take 0.1 s to compile.
+        return clip(u, 1.0), (abs(u) <= 1).astype(u.dtype)
+    return loss.score(u, 1.0), loss.curvature(u, 1.0)

@@ -11,6 +11,7 @@ from .._inputs.options import check_choice
 from .._runtime.precision import AnyArray
 from .bootstrap import Plan, Seed, bootstrap, refit_changes, seed_numbers
 from .contrasts import Contrasts
+from .control import constant
 from .dependence import Dependence
 from .ends import intervals
 from .fitted import Fitted
@@ -47,7 +48,7 @@ def _inference(option: _Option, fitted: Fitted, own: _Own, shared: _Shared) -> I
     if own.contrasts is None:
         contrasts, estimate = fitted.coefficients, line.estimates
     else:
-        contrasts, estimate = jax.lax.stop_gradient(own.contrasts), line.values(own.contrasts)
+        contrasts, estimate = constant(own.contrasts), line.values(own.contrasts)
     units, loadings = dependence.units(terms, shared.lags), terms.loadings(contrasts)
     s = spread(units, loadings)
     result = intervals(estimate, s, shared.critical)
@@ -86,7 +87,14 @@ def inference_on(
         own, shared = own._replace(fit=pair.fit), shared._replace(seed=seed_numbers(seed))
     if contrasts is None and at is None:
         fits_kernel = plan is None and pair.dependence == Dependence()
-        result = pair.run(_inference, _Option(pair.dependence, plan), own, shared, fits_kernel)
+        result = pair.run(
+            _inference,
+            _Option(pair.dependence, plan),
+            own,
+            shared,
+            fits_kernel=fits_kernel,
+            takes_numpy=plan is None,
+        )
         return result._replace(names=pair.names, groups=pair.group_labels)
 
     if contrasts is not None and at is not None:
@@ -95,7 +103,9 @@ def inference_on(
     own = own._replace(contrasts=wanted.padded())
     batch_ndim, count = wanted.matrix.ndim - 2, len(wanted.names)
     has_cov = count <= max(_LARGEST_BATCH_COV if batch_ndim else _LARGEST_COV, len(pair.names))
-    result = pair.run(_inference, _Option(pair.dependence, plan, has_cov), own, shared)
+    result = pair.run(
+        _inference, _Option(pair.dependence, plan, has_cov), own, shared, takes_numpy=plan is None
+    )
 
     def without_padding(leaf: Array) -> Array:
         return leaf[(..., *[slice(count)] * (leaf.ndim - batch_ndim))]

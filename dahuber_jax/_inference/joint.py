@@ -4,9 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betainc
 from jaxtyping import Array, Float
 
 from .._estimators.fits import STATIC
@@ -15,14 +13,16 @@ from .._inputs.data import Axis
 from .._model.problem import Scalar
 from .._numerics.factorizations import eigh, right_singular
 from .._numerics.rows import dot
+from .._runtime.precision import namespace
 from .contrasts import Contrasts
+from .control import constant
 from .dependence import Dependence
 from .ends import least_statistic
 from .fitted import Fitted
 from .pairing import Pair, SingleFit
 from .results import Labels, labelled_frame
 from .sandwich import loading_covariance, spread
-from .student import Values
+from .student import Values, f_pvalue
 from .terms import Loadings, PerContrast, Terms
 
 if TYPE_CHECKING:
@@ -55,17 +55,21 @@ class JointTest:
 
 def _orthonormal(loadings: Loadings) -> tuple[Float[Array, "k k"], Scalar]:
     """A matrix that makes the loadings orthonormal, and their rank. Its further rows are 0."""
-    stacked = jnp.hstack(loadings.steps)
+    xp = namespace(loadings.size)
+    stacked = xp.hstack(loadings.steps)
     k, p = stacked.shape
-    singular, directions = right_singular(jnp.pad(stacked.T, ((0, max(k - p, 0)), (0, 0))))
-    is_kept = singular > jnp.finfo(singular.dtype).eps ** 0.75 * singular[0]
-    inverse = jnp.where(is_kept, 1 / singular, 0)
-    return inverse[:, None] * directions, jnp.sum(is_kept.astype(singular.dtype))
+    singular, directions = right_singular(
+        xp.pad(stacked.T, ((0, max(k - p, 0)), (0, max(p - k, 0))))
+    )
+    singular, directions = singular[:k], directions[:k, :k]
+    is_kept = singular > np.finfo(singular.dtype).eps ** 0.75 * singular[0]
+    inverse = xp.where(is_kept, 1 / singular, 0)
+    return inverse[:, None] * directions, xp.sum(is_kept.astype(singular.dtype))
 
 
 def _combined(loadings: Loadings, mixture: Float[Array, "m k"]) -> Loadings:
-    steps = tuple(dot(mixture, step) for step in loadings.steps)
-    return Loadings(steps, jnp.ones_like(mixture[:, 0]), jnp.zeros(len(mixture), bool))
+    steps, xp = tuple(dot(mixture, step) for step in loadings.steps), namespace(mixture)
+    return Loadings(steps, xp.ones_like(mixture[:, 0]), xp.zeros(len(mixture), bool))
 
 
 def _joint_test(
@@ -78,29 +82,27 @@ def _joint_test(
 
     So this finds that combination, and takes its t with the allowances for bias and skewness.
     """
-    (contrasts, null), terms = jax.lax.stop_gradient(arrays), Terms.of(fitted)
+    (contrasts, null), terms, xp = constant(arrays), Terms.of(fitted), fitted.xp
     units, given = dependence.units(terms, lags), terms.loadings(contrasts)
     mixture, rank = _orthonormal(given)
-    loadings, tiny = _combined(given, mixture), jnp.finfo(rank.dtype).tiny
+    loadings, tiny = _combined(given, mixture), np.finfo(rank.dtype).tiny
     differences = fitted.line.values(contrasts) - null
-    differences = dot(mixture, jnp.where(given.size > 0, differences / given.size, 0))
+    differences = dot(mixture, xp.where(given.size > 0, differences / given.size, 0))
 
     variances, axes = eigh(loading_covariance(units, loadings))
-    floor = jnp.finfo(rank.dtype).eps * variances[-1] + tiny
-    direction = dot(axes, dot(differences, axes) * (floor / jnp.maximum(variances, floor)))
-    direction = direction[None, :] / (jnp.abs(direction).max() + tiny)
+    floor = np.finfo(rank.dtype).eps * variances[-1] + tiny
+    direction = dot(axes, dot(differences, axes) * (floor / xp.maximum(variances, floor)))
+    direction = direction[None, :] / (xp.abs(direction).max() + tiny)
     t = least_statistic(dot(direction, differences), spread(units, _combined(loadings, direction)))
 
     hotelling_df = units.df(
         lambda rows: terms.even_variances(loadings, rows).sum(0, keepdims=True), rank
     )
     is_known = ~units.is_unknown(given).any() & (rank > 0) & (hotelling_df[0] > rank - 1)
-    df = jnp.where(is_known, hotelling_df[0] - rank + 1, 0)
-    statistic = jnp.where(is_known, t[0] ** 2 / rank * df / hotelling_df[0], 0)
-    # Past this, the distribution no longer changes, and the incomplete beta function loses digits.
-    bounded = jnp.minimum(df, jnp.finfo(df.dtype).eps ** -0.5)
-    pvalue = betainc(bounded / 2, rank / 2, bounded / (bounded + rank * statistic))
-    return JointTest(statistic, jnp.where(is_known, jnp.maximum(pvalue, tiny), 1), rank, df)
+    df = xp.where(is_known, hotelling_df[0] - rank + 1, 0)
+    statistic = xp.where(is_known, t[0] ** 2 / rank * df / hotelling_df[0], 0)
+    pvalue = f_pvalue(statistic, rank, df)
+    return JointTest(statistic, xp.where(is_known, xp.maximum(pvalue, tiny), 1), rank, df)
 
 
 def joint_test(
@@ -144,5 +146,5 @@ def joint_test(
     null = pair.for_each(null[..., None] if null.ndim == 0 else null, 1, "null")
     if null.shape[-1] not in (1, len(names)):
         raise ValueError(f"`null` must have one value, or one for each of {len(names)} contrasts.")
-    result = pair.run(_joint_test, pair.dependence, (matrix, null), pair.lags)
+    result = pair.run(_joint_test, pair.dependence, (matrix, null), pair.lags, takes_numpy=True)
     return dataclasses.replace(result, groups=pair.group_labels)

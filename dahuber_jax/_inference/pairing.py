@@ -1,5 +1,6 @@
 """Pairing a fit with its data again, and running a program on the pair if they belong together."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._estimators.dispatch import for_each_replication
+from .._estimators.dispatch import for_each_replication, in_numpy
 from .._estimators.lasso import LassoPath
 from .._estimators.mean import MeanFit
 from .._estimators.regression import RegressionFit
@@ -20,7 +21,7 @@ from .._runtime.policy import PORTABLE, Policy, is_off_host
 from .._runtime.precision import AnyArray, is_traced, jax_dtype, namespace
 from .belonging import belongs
 from .dependence import Dependence
-from .fitted import Fitted, Line, Model
+from .fitted import Fitted, Line, Model, is_small
 from .results import Labels
 from .sampling import with_dependence
 
@@ -74,9 +75,9 @@ def _checked(
     line, own = extras
     fitted = Fitted.of(static.model._replace(policy=static.policy), line, problem)
     is_own = belongs(fitted)
-    is_sound = is_own & ~jnp.isnan(line.taus[0])
+    is_sound = is_own & ~fitted.xp.isnan(line.taus[0])
     result = static.program(static.option, fitted, own, *shared)
-    return jax.tree.map(lambda leaf: jnp.where(is_sound, leaf, jnp.nan), result), is_own
+    return jax.tree.map(lambda leaf: fitted.xp.where(is_sound, leaf, jnp.nan), result), is_own
 
 
 def _quickly_checked(static: _Static, problem: Problem, *arrays: Any) -> tuple[Any, Flag]:
@@ -213,19 +214,26 @@ class Pair(NamedTuple):
         own: Any = None,
         shared: Any = None,
         fits_kernel: bool = False,
+        takes_numpy: bool = False,
     ) -> T:
         """`program(option, fitted, own, shared)` for each replication. `own` has the batch axes.
 
         Data that the fit was not made on is refused, or under a trace gives NaN.
-        `fits_kernel` says that the program has no sort, scatter or factorisation of its own.
+        `fits_kernel` says that the program has no sort, scatter or factorisation of its own,
+        and `takes_numpy` that it also runs on NumPy arrays.
         """
         line, problem = line_of(self.fit), self.problem
         quick = _quickly_checked if fits_kernel and np.size(line.z) >= _KERNEL_BATCH else None
+        run: Callable[..., Any] = functools.partial(for_each_replication, quick=quick)
         if any(map(is_off_host, jax.tree.leaves((line, problem.fields(), own)))):
-            (line, problem), quick = self._centered(line), None  # A kernel has no derivatives.
-        result, is_own = for_each_replication(
-            _checked, _Static(program, self.model, option), problem, (line, own), (shared,), quick
-        )
+            (line, problem), run = (
+                self._centered(line),
+                for_each_replication,
+            )  # A kernel has no derivatives.
+        elif takes_numpy and line.z.ndim == 0 and is_small(problem.size[0], len(line.estimates)):
+            run = in_numpy
+        static = _Static(program, self.model, option)
+        result, is_own = run(_checked, static, problem, (line, own), (shared,))
         if not is_traced(is_own) and (count := np.count_nonzero(~np.asarray(is_own))):
             where = f" in {count} of {is_own.size} fits" * (is_own.size > 1)
             raise ValueError(
@@ -237,7 +245,7 @@ class Pair(NamedTuple):
 
     def check(self) -> None:
         """Refuse data that the fit was not made on."""
-        self.run(_nothing)
+        self.run(_nothing, takes_numpy=True)
 
     def check_unshrunk(self) -> None:
         if self.model.is_shrunk:

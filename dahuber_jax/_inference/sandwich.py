@@ -7,11 +7,11 @@ of an interval restores the clipped parts that point its way, in its centre and 
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.rows import cross_product, dot
+from .control import each
 from .dependence import Independent
 from .ends import Spread
 from .student import Values
@@ -33,13 +33,13 @@ class _Sums(NamedTuple):
 
 
 def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
-    pulls = units.terms.pulls(loadings, rows)
+    pulls, xp = units.terms.pulls(loadings, rows), units.xp
     plain, kept = units.unit_terms(loadings, pulls, rows)
     clipped = pulls[-1] * (rows.clipped * rows.unclipped_pull)[None, :]
-    down, up = jnp.minimum(clipped, 0), jnp.maximum(clipped, 0)
+    down, up = xp.minimum(clipped, 0), xp.maximum(clipped, 0)
     # At zero scale the scores are the whole residuals already.
     is_collapsed = units.terms.fitted.line.taus[-1] == 0
-    share = jnp.where(is_collapsed, 0, rows.steps[-1].inflation)[None, :]
+    share = xp.where(is_collapsed, 0, rows.steps[-1].inflation)[None, :]
     lowered, raised = kept + units.pooled(share * down), kept + units.pooled(share * up)
     restored, counts = lowered + raised - kept, units.counts(rows)
     # Borrowed noise has no sign, so it says nothing of skewness.
@@ -51,22 +51,22 @@ def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
         dot(lowered**2, counts),
         dot(raised**2, counts),
         dot(restored**2, counts),
-        dot(restored**3, jnp.where(is_borrowed, 0, counts)),
+        dot(restored**3, xp.where(is_borrowed, 0, counts)),
     )
 
 
 def _spread(units: Independent, loadings: Loadings) -> Spread:
     sums = units.reduce(lambda rows: _sums(units, loadings, rows))
-    size, variance = loadings.size, sums.restored_variance
-    skewness = sums.restored_cubes / variance / jnp.sqrt(variance)
+    size, variance, xp = loadings.size, sums.restored_variance, units.xp
+    skewness = sums.restored_cubes / variance / xp.sqrt(variance)
     return Spread(
-        stderr=jnp.where(units.is_unknown(loadings), jnp.inf, size * jnp.sqrt(sums.variance)),
+        stderr=xp.where(units.is_unknown(loadings), np.inf, size * xp.sqrt(sums.variance)),
         down=size * sums.down,
-        down_stderr=size * jnp.sqrt(sums.down_variance),
+        down_stderr=size * xp.sqrt(sums.down_variance),
         up=size * sums.up,
-        up_stderr=size * jnp.sqrt(sums.up_variance),
-        restored_stderr=size * jnp.sqrt(variance),
-        skewness=jnp.where(jnp.isfinite(skewness), skewness, 0),
+        up_stderr=size * xp.sqrt(sums.up_variance),
+        restored_stderr=size * xp.sqrt(variance),
+        skewness=xp.where(xp.isfinite(skewness), skewness, 0),
         df=units.df(lambda rows: units.terms.even_variances(loadings, rows)),
     )
 
@@ -78,7 +78,7 @@ def spread(units: Independent, loadings: Loadings) -> Spread:
     if len(loadings.size) <= chunk:
         return _spread(units, loadings)
     chunks = jax.tree.map(lambda leaf: leaf.reshape(-1, chunk, *leaf.shape[1:]), loadings)
-    return jax.tree.map(jnp.ravel, lax.map(lambda part: _spread(units, part), chunks))
+    return jax.tree.map(units.xp.ravel, each(lambda part: _spread(units, part), chunks))
 
 
 def loading_covariance(units: Independent, loadings: Loadings) -> Float[Array, "k k"]:
@@ -86,19 +86,19 @@ def loading_covariance(units: Independent, loadings: Loadings) -> Float[Array, "
 
     def middle(rows: RowTerms) -> Array:
         return cross_product(
-            jnp.vstack(units.whitened_terms(rows)).T, units.counts(rows), units.terms.policy
+            units.xp.vstack(units.whitened_terms(rows)).T, units.counts(rows), units.terms.policy
         )
 
-    stacked = jnp.hstack(loadings.steps)
+    stacked = units.xp.hstack(loadings.steps)
     product = dot(dot(stacked, units.reduce(middle)), stacked.T)
     return (product + product.T) / 2
 
 
 def covariance(units: Independent, loadings: Loadings, stderr: Values) -> Float[Array, "k k"]:
     """The diagonal is `stderr` squared, whose sum of squares has lost no digits."""
-    product = loading_covariance(units, loadings)
-    variances = jnp.diag(product)
-    inverse = jnp.where(variances > 0, lax.rsqrt(variances), 0)
+    product, xp = loading_covariance(units, loadings), units.xp
+    variances = xp.diag(product)
+    inverse = xp.where(variances > 0, 1 / xp.sqrt(variances), 0)
     correlation = product * (inverse[:, None] * inverse[None, :])
-    correlation = jnp.where(jnp.eye(len(product), dtype=bool), 1, correlation)
+    correlation = xp.where(xp.eye(len(product), dtype=bool), 1, correlation)
     return correlation * (stderr[:, None] * stderr[None, :])

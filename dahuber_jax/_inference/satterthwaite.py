@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.rows import cross_product, dot
-from .._runtime.branches import when
+from .control import each, rarely
 from .terms import ByRow, PerContrast, RowTerms, Terms
 
 # Exact degrees of freedom cost a Gram matrix for each contrast. A lower bound stands in past this
@@ -21,10 +20,11 @@ def bell_mccaffrey(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> P
     R. Bell and D. McCaffrey, Survey Methodology 28 (2002). With v the rows' variances, h their
     leverages, b = v/(1 − h) and P the hat matrix, it is (Σ v)² / (Σ v² + Σᵢ≠ⱼ bᵢbⱼPᵢⱼ²).
     """
+    xp = terms.fitted.xp
 
     def sums(rows: RowTerms) -> tuple[PerContrast, ...]:
         v, inflation = variances_of(rows), rows.steps[0].inflation
-        exact = jnp.where(rows.is_exact, rows.counts, 0)
+        exact = xp.where(rows.is_exact, rows.counts, 0)
         # The last is at least the sum over pairs, since bᵢbⱼ ≤ (bᵢ² + bⱼ²)/2.
         return (
             dot(v, rows.counts),
@@ -36,24 +36,27 @@ def bell_mccaffrey(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> P
     whole, borrowed, squares, pairs = terms.reduce(sums)
     if 1 < terms.fitted.width <= _EXACT_WIDTH:
         matters = pairs > _NEGLIGIBLE * whole**2
-        exact = when(jnp.any(matters), lambda: _sum_over_pairs(terms, variances_of), pairs)
-        pairs = jnp.where(matters, jnp.clip(exact, 0, pairs), pairs)
+        exact = rarely(
+            xp.any(matters), lambda: _sum_over_pairs(terms, variances_of), pairs, terms.policy
+        )
+        pairs = xp.where(matters, xp.clip(exact, 0, pairs), pairs)
     df = whole**2 / (squares + pairs + borrowed**2 / terms.residual_df)
-    return jnp.maximum(jnp.fmin(df, terms.residual_df), 1)
+    return xp.maximum(xp.fmin(df, terms.residual_df), 1)
 
 
 def _sum_over_pairs(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> PerContrast:
     """Σᵢ≠ⱼ bᵢbⱼPᵢⱼ², as the squared norm of a Gram matrix, less the terms with i = j."""
+    xp = terms.fitted.xp
 
     def sums(rows: RowTerms) -> tuple[Float[Array, "k p p"], PerContrast]:
         whitened, _, curvature, inflation = rows.steps[0]
         # Near leverage 1 the difference would be all rounding.
-        most = jnp.finfo(inflation.dtype).eps ** -0.25
-        b = variances_of(rows) * jnp.minimum(inflation**2, most)[None, :]
-        grams = lax.map(
+        most = np.finfo(inflation.dtype).eps ** -0.25
+        b = variances_of(rows) * xp.minimum(inflation**2, most)[None, :]
+        grams = each(
             lambda own: cross_product(whitened.T, own * curvature * rows.counts, terms.policy), b
         )
         return grams, dot(b * b, rows.counts * (1 - inflation**-2) ** 2)
 
     grams, own_pairs = terms.reduce(sums)
-    return jnp.sum(grams * grams, axis=(1, 2)) - own_pairs
+    return xp.sum(grams * grams, axis=(1, 2)) - own_pairs

@@ -9,15 +9,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._model.problem import PerRow, Scalar
 from .._numerics.rows import cross_product, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
-from .._runtime.branches import when
 from .._runtime.policy import Policy
+from .control import rarely
 from .fitted import Fitted, Rows
 from .layout import in_memory, mixed
 
@@ -98,10 +97,11 @@ class Terms:
                 dot(rows.design, counts * scores[-1].curvature),
             )
 
+        xp = fitted.xp
         n, squares, weight_squares, last_sums = fitted.reduce(sums)
         basis, undetermined = _whitening(fitted)
-        residual_df = n - jnp.round(fitted.width - jnp.trace(undetermined))
-        noise = jnp.sqrt(squares / weight_squares * n / residual_df)
+        residual_df = n - xp.round(fitted.width - xp.trace(undetermined))
+        noise = xp.sqrt(squares / weight_squares * n / residual_df)
         bases = (basis, last_sums[None, :1] ** -0.5)[: len(fitted.line.taus)]
         terms = Terms(fitted, bases, undetermined, last_sums / last_sums[0], noise, n, residual_df)
         return dataclasses.replace(terms, whole=fitted.whole and terms._of_rows(fitted.whole))
@@ -111,27 +111,27 @@ class Terms:
         return self.fitted.model.policy
 
     def _of_rows(self, rows: Rows) -> RowTerms:
-        design, scores = rows.design, rows.scores
+        design, scores, xp = rows.design, rows.scores, self.fitted.xp
         whitened = [mixed(basis.T, design[: len(basis)], self.policy) for basis in self.bases]
-        lengths = [dot(jnp.ones_like(columns[:, 0]), columns * columns) for columns in whitened]
+        lengths = [dot(xp.ones_like(columns[:, 0]), columns * columns) for columns in whitened]
         lengths = in_memory(lengths, self.policy)
         slacks = [1 - own.curvature * length for own, length in zip(scores, lengths, strict=True)]
         # Leverage is good to about √eps in the worst design that is factorised in one pass.
-        is_exact = (slacks[0] < jnp.finfo(design.dtype).eps ** 0.4) & (rows.counts > 0)
+        is_exact = (slacks[0] < np.finfo(design.dtype).eps ** 0.4) & (rows.counts > 0)
         is_plain = ~is_exact & (rows.counts > 0)
-        borrowed = weigh(jnp.where(is_exact, self.noise, 0), rows.weights)
+        borrowed = weigh(xp.where(is_exact, self.noise, 0), rows.weights)
         steps = [
             (
-                jnp.where(is_plain, own.kept, borrowed),
-                jnp.where(is_plain, own.curvature, 0),
-                lax.rsqrt(jnp.where(is_plain, slack, 1)),
+                xp.where(is_plain, own.kept, borrowed),
+                xp.where(is_plain, own.curvature, 0),
+                1 / xp.sqrt(xp.where(is_plain, slack, 1)),
             )
             for own, slack in zip(scores, slacks, strict=True)
         ]
         last = scores[-1]
-        clipped = last.restored - jnp.where(self.fitted.line.taus[-1] == 0, 0, last.kept)
+        clipped = last.restored - xp.where(self.fitted.line.taus[-1] == 0, 0, last.kept)
         lost_curvature = (1 if rows.weights is None else rows.weights) - last.curvature
-        unclipped_pull = 1 / (1 + jnp.maximum(lost_curvature, 0) * lengths[-1])
+        unclipped_pull = 1 / (1 + xp.maximum(lost_curvature, 0) * lengths[-1])
         stored = in_memory((steps, clipped, unclipped_pull, is_exact), self.policy)
         steps, clipped, unclipped_pull, is_exact = stored
         terms = tuple(StepTerms(q, *own) for q, own in zip(whitened, steps, strict=True))
@@ -158,20 +158,20 @@ class Terms:
 
     def loadings(self, contrasts: Float[Array, "k p"]) -> Loadings:
         """For contrasts that act on the level at the fit's centre, and on the slopes."""
-        parts = [contrasts / self.fitted.scales[None, :]]
+        parts, xp = [contrasts / self.fitted.scales[None, :]], self.fitted.xp
         if len(self.bases) == 2:
             # The slopes move the level by their error at the mean row. The rest is the second step.
             level = parts[0][:, :1]
             parts = [parts[0] - level * self.mean_row[None, :], level]
         steps = [dot(part, basis) for part, basis in zip(parts, self.bases, strict=True)]
-        size = jnp.abs(jnp.hstack(steps)).max(axis=1)
+        size = xp.abs(xp.hstack(steps)).max(axis=1)
 
-        lost = jnp.abs(dot(parts[0], self.undetermined))
-        rounding = _LOST * dot(jnp.abs(parts[0]), jnp.abs(self.undetermined))
+        lost = xp.abs(dot(parts[0], self.undetermined))
+        rounding = _LOST * dot(xp.abs(parts[0]), xp.abs(self.undetermined))
         return Loadings(
-            tuple(step / jnp.where(size > 0, size, 1)[:, None] for step in steps),
+            tuple(step / xp.where(size > 0, size, 1)[:, None] for step in steps),
             size * self.fitted.unit,
-            jnp.any(lost > rounding, axis=1) | ~(self.residual_df > 0),
+            xp.any(lost > rounding, axis=1) | ~(self.residual_df > 0),
         )
 
 
@@ -188,21 +188,21 @@ def _whitening(fitted: Fitted) -> tuple[Square, Square]:
 
         return fitted.reduce(of_block)
 
-    hessian = hessian_in(None)
+    hessian, xp = hessian_in(None), fitted.xp
     if fitted.width == 1:
-        return jnp.where(hessian > 0, hessian**-0.5, 0), (~(hessian > 0)).astype(hessian.dtype)
+        return xp.where(hessian > 0, hessian**-0.5, 0), (~(hessian > 0)).astype(hessian.dtype)
 
     def revealed() -> tuple[Square, Square]:
-        identity, diagonal = jnp.eye(fitted.width, dtype=hessian.dtype), jnp.diag(hessian)
-        scales = jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1))[:, None]
-        basis, _ = rank_revealing_basis(hessian_in, identity / scales, jnp.ones_like(diagonal))
+        identity, diagonal = xp.eye(fitted.width, dtype=hessian.dtype), xp.diag(hessian)
+        scales = xp.sqrt(xp.where(diagonal > 0, diagonal, 1))[:, None]
+        basis, _ = rank_revealing_basis(hessian_in, identity / scales, xp.ones_like(diagonal))
         directions = basis * scales  # These columns are orthogonal, or 0.
-        lengths = jnp.sum(directions * directions, axis=0, keepdims=True)
-        rest = identity - dot(directions / jnp.where(lengths > 0, lengths, 1), directions.T)
-        rest = jnp.where(jnp.abs(rest) > jnp.finfo(rest.dtype).eps ** 0.5, rest, 0)
+        lengths = xp.sum(directions * directions, axis=0, keepdims=True)
+        rest = identity - dot(directions / xp.where(lengths > 0, lengths, 1), directions.T)
+        rest = xp.where(xp.abs(rest) > np.finfo(rest.dtype).eps ** 0.5, rest, 0)
         return basis, rest * scales.T / scales
 
-    basis, is_sound = cholesky_basis(hessian, jnp.ones(fitted.width, bool))
+    basis, is_sound = cholesky_basis(hessian, xp.ones(fitted.width, bool))
     if fitted.model.is_quick:
-        return jnp.where(is_sound, basis, jnp.nan), jnp.zeros_like(hessian)
-    return when(~is_sound, revealed, (basis, jnp.zeros_like(hessian)))
+        return xp.where(is_sound, basis, np.nan), xp.zeros_like(hessian)
+    return rarely(~is_sound, revealed, (basis, xp.zeros_like(hessian)), fitted.model.policy)

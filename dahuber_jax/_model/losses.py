@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .._runtime.precision import elementwise
+from .._runtime.precision import elementwise, namespace
 from .loss_checks import UnitFunction, check_loss
 
 # Every bounded score is flat beyond this, and its square still fits in float32.
@@ -18,7 +18,8 @@ FAR = 2.0**50
 
 def clip(u: Array, bound: Array | float) -> Array:
     """`u` limited to ±bound. Unlike `jnp.clip`, its slope on the bound is 1, as inside."""
-    return jnp.where(u > bound, bound, jnp.where(u < -bound, -bound, u))
+    xp = namespace(u, bound)
+    return xp.where(u > bound, bound, xp.where(u < -bound, -bound, u))
 
 
 class Loss:

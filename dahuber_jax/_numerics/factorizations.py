@@ -10,8 +10,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
+
+from .._runtime.precision import namespace
 
 T = TypeVar("T")
 Square = Float[Array, "p p"]
@@ -25,6 +28,8 @@ def _never_batched_on_cpu(function: Callable[[Square], T]) -> Callable[[Square],
 
     @functools.wraps(function)
     def call(matrix: Square) -> T:
+        if namespace(matrix) is np:
+            return function(matrix)
         return lax.platform_dependent(lax.stop_gradient(matrix), cpu=sequential, default=function)
 
     return call
@@ -51,6 +56,11 @@ def _by_elimination(matrix: Square) -> Square:
 
 def inverse_cholesky(matrix: Square) -> Square:
     """L⁻¹, where LLᵀ is `matrix`; not finite unless that is positive definite."""
+    if (xp := namespace(matrix)) is np:
+        try:
+            return xp.linalg.inv(xp.linalg.cholesky(matrix))
+        except np.linalg.LinAlgError:
+            return matrix * np.nan
     matrix = lax.stop_gradient(matrix)
     if len(matrix) == 1:
         return lax.rsqrt(matrix)
@@ -64,7 +74,8 @@ def inverse_cholesky(matrix: Square) -> Square:
 @_never_batched_on_cpu
 def eigh(matrix: Square) -> tuple[Float[Array, " p"], Square]:
     """Rising eigenvalues, and eigenvectors as columns. What is not finite counts as 0."""
-    values, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(matrix), matrix, 0))
+    xp = namespace(matrix)
+    values, vectors = xp.linalg.eigh(xp.where(xp.isfinite(matrix), matrix, 0))
     return values, vectors
 
 
@@ -74,8 +85,9 @@ def right_singular(matrix: Square) -> tuple[Float[Array, " p"], Square]:
     They come from Jordan and Wielandt's matrix [[0, A], [Aᵀ, 0]], whose eigenvalues are ± them, to
     the same accuracy. On a GPU jaxlib batches `eigh` at any size, but an SVD only up to 32.
     """
-    size, zero = len(matrix), jnp.zeros_like(matrix)
-    values, vectors = eigh(jnp.block([[zero, matrix], [matrix.T, zero]]))
+    xp = namespace(matrix)
+    size, zero = len(matrix), xp.zeros_like(matrix)
+    values, vectors = eigh(xp.block([[zero, matrix], [matrix.T, zero]]))
     right = vectors[size:, size:].T[::-1]
-    lengths = jnp.sqrt(jnp.sum(right * right, axis=1, keepdims=True))
-    return jnp.maximum(values[size:][::-1], 0), right / jnp.where(lengths > 0, lengths, 1)
+    lengths = xp.sqrt(xp.sum(right * right, axis=1, keepdims=True))
+    return xp.maximum(values[size:][::-1], 0), right / xp.where(lengths > 0, lengths, 1)

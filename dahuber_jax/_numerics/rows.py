@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from .._runtime.folds import fold
 from .._runtime.policy import LARGE, PORTABLE, Policy, full_precision
+from .._runtime.precision import namespace
 
 T = TypeVar("T")
 Scalar = Float[Array, ""]
@@ -23,7 +24,7 @@ _SHORT = 4096  # XLA vectorises a sum of fewer values than this only as a produc
 
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at full precision: accelerators default to TF32."""
-    return jnp.matmul(a, b, precision=full_precision())
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision=full_precision())
 
 
 def cross_product(
@@ -52,7 +53,8 @@ def weigh(values: Array, weights: Array | None) -> Array:
 def total(values: PerRow, weights: PerRow | None = None) -> Scalar:
     """The weighted sum of a vector."""
     values = weigh(values, weights)
-    return dot(values, jnp.ones_like(values)) if values.size <= _SHORT else jnp.sum(values)
+    is_product = values.size <= _SHORT and namespace(values) is jnp
+    return dot(values, jnp.ones_like(values)) if is_product else values.sum()
 
 
 def column_sums(rows: Float[Array, "n d"]) -> Float[Array, " d"]:

@@ -6,23 +6,24 @@ matrices are sums over rows, so the design is never copied or gathered from othe
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from .._runtime.precision import namespace
 from .factorizations import eigh, inverse_cholesky, right_singular
 from .rows import dot
 
 
 def cholesky_basis(gram: Array, used: Array) -> tuple[Array, Array]:
     """A basis for the `used` columns, and whether they are conditioned well enough to trust it."""
-    info = jnp.finfo(gram.dtype)
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
-    gram = jnp.where(used[:, None] & used[None, :], gram, identity)
+    xp, info = namespace(gram), np.finfo(gram.dtype)
+    identity = xp.eye(len(gram), dtype=gram.dtype)
+    gram = xp.where(used[:, None] & used[None, :], gram, identity)
     basis = inverse_cholesky(gram).T
-    diagonal = jnp.sum(gram * identity, axis=1)
-    inflation = diagonal * jnp.sum(basis * basis, axis=1)
+    diagonal = xp.sum(gram * identity, axis=1)
+    inflation = diagonal * xp.sum(basis * basis, axis=1)
     sound = (inflation < info.eps**-0.5) & (diagonal > info.tiny / info.eps)
-    return jnp.where(used[:, None], basis, 0), jnp.all(sound)
+    return xp.where(used[:, None], basis, 0), xp.all(sound)
 
 
 def rank_revealing_basis(
@@ -35,22 +36,22 @@ def rank_revealing_basis(
         start: a matrix that brings the columns to one scale. Solutions have least norm there.
         coarseness: how many times eps each of those columns is uncertain by.
     """
-    eps, size = jnp.finfo(start.dtype).eps, len(start)
+    xp, eps, size = namespace(start), np.finfo(start.dtype).eps, len(start)
 
     def spectrum(transform: Array) -> tuple[Array, Array]:
         values, vectors = eigh(gram_in(transform))
-        return jnp.sqrt(jnp.maximum(values, 0)), vectors
+        return xp.sqrt(xp.maximum(values, 0)), vectors
 
     # One Gram matrix resolves singular values down to √eps. A second, in the basis that the
     # first gives, resolves them down to eps, as a QR factorisation would.
     first, first_vectors = spectrum(start)
-    largest = jnp.where(first[-1] > 0, first[-1], 1)
-    first = jnp.maximum(first, 2 * eps**0.5 * largest)
+    largest = xp.where(first[-1] > 0, first[-1], 1)
+    first = xp.maximum(first, 2 * eps**0.5 * largest)
     second, second_vectors = spectrum(dot(start, first_vectors / first[None, :]))
     root = dot(second[:, None] * second_vectors.T, first[:, None] * first_vectors.T)
 
     singular, directions = right_singular(root / coarseness[None, :])
     kept = singular > (64 + size**0.5) * eps * largest
-    inverse = jnp.where(kept, 1 / jnp.where(kept, singular, 1), 0)
+    inverse = xp.where(kept, 1 / xp.where(kept, singular, 1), 0)
     basis = dot(start, directions.T * inverse[None, :] / coarseness[:, None])
-    return basis, jnp.sum(kept.astype(start.dtype))
+    return basis, xp.sum(kept.astype(start.dtype))
