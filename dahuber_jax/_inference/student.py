@@ -13,7 +13,7 @@ from .._runtime.precision import namespace
 
 Values = Float[Array | np.ndarray, "..."]
 
-_AS_NORMAL = 1e15  # Degrees of freedom that stand in for infinity.
+_AS_NORMAL = 1e18  # Degrees of freedom that stand in for infinity.
 _DEGREE = 15  # Of the series for a quantile: 10 digits at a level of 0.95, and 5 at 1 − 1e-9.
 # The trapezoid rule's step and its number of points, for a tail to 6 digits and to 13.
 _COARSE, _FINE = (0.3, 48), (0.125, 256)
