@@ -152,6 +152,7 @@ def _task_of(
         plain,
         run=functools.partial(call, quick),
         kernel="all",
+        masked_in_kernel=frozenset({"X", "y"}),
         gave_up=lambda pair: pair[1],
         rescue=dataclasses.replace(plain, run=lambda *arguments: (plain.run(*arguments), False)),
         tangent=lambda static, policy, fields, pair, dots: jax.tree.map(jnp.zeros_like, pair),
@@ -177,6 +178,7 @@ def for_each_replication(
         shared: a pytree whose leaves have no batch axes. If given, it is a fourth argument.
         quick: a form of `function` that fits a kernel, and also says whether it gave up. Then
             `function` runs only there, and the result is a constant under `jax.grad`.
+            It must ignore whatever X and y hold in rows of count 0.
     """
     extras = jax.tree.map(
         lambda node: node.unlabelled() if isinstance(node, Fit) else node,

@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 
 from .._model.problem import Flag, PerRow, Scalar, Status
 from .._numerics.rows import dot, total, weigh
-from .fitted import Fitted, Rows, Scores
+from .control import rarely
+from .fitted import Fitted, Rows
 from .layout import in_memory
 
 # The check allows ten times the solvers' default `tol`, by the precision of the fit.
@@ -18,14 +19,20 @@ _ALL_BLUR = 1e6  # A blur of this many times the largest score excuses anything,
 
 
 class _Sums(NamedTuple):
-    """Over the rows, for one step. A blur is how much rounding may have changed a term."""
+    """Over the rows, for one step."""
 
     balance: Float[Array, " p"]  # Σ ψx, which should be 0.
     column_squares: Float[Array, " p"]
     score_squares: Scalar
-    score_blur_squares: Scalar
     censored: Scalar  # C(τ), which should be z.
-    censored_blur: Scalar
+
+
+class _Blur(NamedTuple):
+    """How much rounding may have changed one step's terms."""
+
+    score_squares: Scalar | float = 0.0
+    censored: Scalar | float = 0.0
+    typical: Scalar | float = 0.0  # The mean over the residuals.
 
 
 def belongs(fitted: Fitted) -> Flag:
@@ -34,68 +41,83 @@ def belongs(fitted: Fitted) -> Flag:
     They are each step's score equations, but for penalised slopes, and C(τ) = z where τ solves
     that. At zero scale, at most z residuals are nonzero. A fit that did not converge passes.
     """
-    model, line, xp = fitted.model, fitted.line, fitted.xp
-    eps = max(model.eps, float(np.finfo(line.z.dtype).eps))
+    line, xp, steps = fitted.line, fitted.xp, range(len(fitted.line.taus))
+    eps = max(fitted.model.eps, float(np.finfo(line.z.dtype).eps))
     tol = _TOLERANCE[eps > 1e-10] + (0 if line.tol is None else 2 * line.tol)
 
     def of_block(rows: Rows) -> tuple[Scalar, Scalar, list[_Sums]]:
-        rounding = _rounding(fitted, rows, eps)
-        steps = [_sums(fitted, rows, *step, rounding) for step in enumerate(rows.scores)]
-        return total(rows.counts), total(rounding, rows.counts), steps
+        infinite = total(xp.where(xp.isfinite(rows.residuals[-1]), 0, rows.counts))
+        return total(rows.counts), infinite, [_sums(fitted, rows, step) for step in steps]
 
-    n, all_rounding, steps = fitted.reduce(of_block)
-    # A column far from 0 may have been rounded again since the fit, as `jax.jit` does.
-    drift = _ULPS * eps * fitted.for_columns(xp.abs(line.center)) / fitted.scales
+    n, infinite, sums = fitted.reduce(of_block)
 
-    holds = xp.isfinite(all_rounding)
-    for step, (sums, tau) in enumerate(zip(steps, line.taus, strict=True)):
-        score_norm = xp.sqrt(sums.score_squares)
-        allowed = (tol * score_norm + xp.sqrt(sums.score_blur_squares)) * xp.sqrt(
-            sums.column_squares
-        ) + drift * xp.sqrt(n) * score_norm
+    def holds(step: int, blur: _Blur) -> Flag:
+        own, tau, model = sums[step], line.taus[step], fitted.model
+        score_norm, verdict = xp.sqrt(own.score_squares), infinite == 0
+        # A column far from 0 may have been rounded again since the fit, as `jax.jit` does.
+        drift = _ULPS * eps * fitted.for_columns(xp.abs(line.center)) / fitted.scales
+        allowed = (tol * score_norm + blur.score_squares**0.5) * xp.sqrt(own.column_squares)
+        allowed += drift * xp.sqrt(n) * score_norm
         free = int(model.intercept) if step or model.penalized else fitted.width
         if not model.truncated:
-            holds &= (tau == 0) | xp.all((xp.abs(sums.balance) <= allowed)[:free])
+            verdict &= (tau == 0) | xp.all((xp.abs(own.balance) <= allowed)[:free])
         if fitted.solves_for_z(step):
-            is_solved = xp.abs(sums.censored - line.z) <= tol * line.z + sums.censored_blur
+            is_solved = xp.abs(own.censored - line.z) <= tol * line.z + blur.censored
             # An exact fit may end at a tiny τ, which its residuals cannot confirm.
-            is_exact = sums.score_squares <= sums.score_blur_squares
-            is_exact &= eps**0.5 * tau <= all_rounding / n
-            holds &= is_solved | is_exact | (tau == 0) | (tau == np.inf)
+            is_exact = (own.score_squares <= blur.score_squares) & (eps**0.5 * tau <= blur.typical)
+            verdict &= is_solved | is_exact | (tau == 0) | (tau == np.inf)
+        return verdict
 
-    if fitted.solves_for_z(len(steps) - 1):
+    def with_rounding() -> Flag:
+        blurs = fitted.reduce(lambda rows: [_blur(fitted, rows, s, eps, n) for s in steps])
+        verdict = xp.stack([holds(*step) for step in enumerate(blurs)]).all()
+        if not fitted.solves_for_z(steps[-1]):
+            return verdict
 
         def untied(rows: Rows) -> Scalar:
-            tie = _TIE * xp.sqrt(n) * (_rounding(fitted, rows, eps) + all_rounding / n)
+            tie = _TIE * xp.sqrt(n) * (_rounding(fitted, rows, eps) + blurs[-1].typical)
             return total(xp.where(xp.abs(rows.residuals[-1]) > tie, rows.counts, 0))
 
-        holds &= (line.taus[-1] > 0) | (fitted.reduce(untied) <= (1 + tol) * line.z)
-    return holds | (line.status >= int(Status.MAX_ITER))
+        return verdict & ((line.taus[-1] > 0) | (fitted.reduce(untied) <= (1 + tol) * line.z))
+
+    # Most fits need no allowance for rounding, which costs more than the rest of the check.
+    is_plain = xp.stack([holds(step, _Blur()) for step in steps]).all() & (line.taus[-1] > 0)
+    is_plain |= line.status >= int(Status.MAX_ITER)
+    return rarely(~is_plain, with_rounding, is_plain, fitted.model.policy)
 
 
 def _rounding(fitted: Fitted, rows: Rows, eps: float) -> PerRow:
     """How much of each residual may be rounding."""
     line, slopes, xp = fitted.line, abs(fitted.line.coef), fitted.xp
     offsets = xp.abs(line.levels[0]) + xp.sum(slopes * xp.abs(line.center))
-    sizes = fitted.for_columns(slopes) * fitted.scales
-    terms = dot(sizes, xp.abs(rows.design))
-    rounding = _ULPS * eps * (xp.abs(rows.residuals[-1]) + terms + offsets)
-    return in_memory(rounding, fitted.model.policy)
+    terms = dot(fitted.for_columns(slopes) * fitted.scales, xp.abs(rows.design))
+    return _ULPS * eps * (xp.abs(rows.residuals[-1]) + terms + offsets)
 
 
-def _sums(fitted: Fitted, rows: Rows, step: int, scores: Scores, rounding: PerRow) -> _Sums:
-    tau, design, counts, xp = fitted.line.taus[step], rows.design, rows.counts, fitted.xp
+def _in_taus(fitted: Fitted, rows: Rows, step: int) -> PerRow:
+    """The sizes of the residuals that τ clips, over τ."""
     inner = rows.weights if fitted.solves_for_z(step) else None
-    u = xp.abs(weigh(rows.residuals[step], inner)) * (1 / tau)
-    # Far beyond τ a score is flat, so there rounding changes it little.
-    blur = in_memory(weigh(rounding, rows.weights) / xp.maximum(u / 2, 1), fitted.model.policy)
-    inside, relative_blur = xp.minimum(u, 1), xp.minimum(blur * (1 / tau), 1)
+    return abs(weigh(rows.residuals[step], inner)) * (1 / fitted.line.taus[step])
+
+
+def _sums(fitted: Fitted, rows: Rows, step: int) -> _Sums:
+    design, counts, kept, xp = rows.design, rows.counts, rows.scores[step].kept, fitted.xp
     largest_mass = counts if rows.weights is None else counts * xp.maximum(rows.weights, 1)
     return _Sums(
-        dot(design, counts * scores.kept),
+        dot(design, counts * kept),
         dot(design * design, largest_mass),
-        total(scores.kept**2, counts),
-        total(xp.minimum(blur * (1 / fitted.unit), _ALL_BLUR) ** 2, counts),
-        total(inside**2, counts),
-        total(relative_blur * (2 * inside + relative_blur), counts),
+        total(kept**2, counts),
+        total(xp.minimum(_in_taus(fitted, rows, step), 1) ** 2, counts),
+    )
+
+
+def _blur(fitted: Fitted, rows: Rows, step: int, eps: float, n: Scalar) -> _Blur:
+    u, rounding, xp = _in_taus(fitted, rows, step), _rounding(fitted, rows, eps), fitted.xp
+    # Far beyond τ a score is flat, so there rounding changes it little.
+    blur = in_memory(weigh(rounding, rows.weights) / xp.maximum(u / 2, 1), fitted.model.policy)
+    relative = xp.minimum(blur * (1 / fitted.line.taus[step]), 1)
+    return _Blur(
+        total(xp.minimum(blur * (1 / fitted.unit), _ALL_BLUR) ** 2, rows.counts),
+        total(relative * (2 * xp.minimum(u, 1) + relative), rows.counts),
+        total(rounding, rows.counts) / n,
     )

@@ -19,7 +19,7 @@ from .._numerics.rows import dot, reduce_rows, weigh
 from .._runtime.policy import LARGE, PORTABLE, Policy
 from .._runtime.precision import namespace
 from .control import constant
-from .layout import by_column, in_memory
+from .layout import centered_columns, in_memory
 from .skewness import RESTORED
 
 T = TypeVar("T")
@@ -37,7 +37,8 @@ class Model(NamedTuple):
 
     Attributes:
         eps: the precision that the fit was made in.
-        is_quick: whether the program gives up on an ill-conditioned design, and so fits a kernel.
+        is_quick: whether the program gives up on a design that is ill-conditioned, or whose
+            squares leave the range of floats. Then it fits a kernel.
     """
 
     loss: Loss
@@ -145,7 +146,8 @@ class Fitted:
 
         def largest(rows: Rows) -> tuple[Array, Scalar]:
             sizes = [xp.abs(scores.restored).max() for scores in rows.scores]
-            return xp.abs(rows.design).max(axis=1), xp.stack(sizes).max()
+            scales = ones[0] if model.is_quick else xp.abs(rows.design).max(axis=1)
+            return scales, xp.stack(sizes).max()
 
         sizes = raw.reduce(largest, combine=xp.maximum)
         scales, unit = (xp.where(size > np.finfo(size.dtype).tiny, size, 1) for size in sizes)
@@ -211,8 +213,7 @@ class Fitted:
             counts = counts if xp is np else lax.optimization_barrier(counts)
         columns, slopes_part = xp.zeros((0, len(counts)), counts.dtype), xp.zeros_like(counts)
         if part.X is not None:
-            columns = by_column(part.X, policy) - center[:, None]
-            columns = xp.where(counts[None, :] > 0, columns, 0)
+            columns = centered_columns(part.X, center, counts, policy)
             slopes_part = dot(self.line.coef, columns)
         ones = (counts > 0).astype(counts.dtype)[None][: self.model.intercept]
         residuals = [xp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
@@ -237,10 +238,9 @@ class Fitted:
     def _in_units(self, rows: Rows) -> Rows:
         inverse = 1 / self.unit
         scores = [Scores(inverse * s.kept, inverse * s.restored, s.curvature) for s in rows.scores]
-        design, scores = in_memory(
-            (rows.design * (1 / self.scales)[:, None], scores), self.model.policy
-        )
-        return rows._replace(design=design, scores=tuple(scores))
+        if not self.model.is_quick:
+            rows = rows._replace(design=rows.design * (1 / self.scales)[:, None])
+        return rows._replace(scores=in_memory(tuple(scores), self.model.policy))
 
 
 def _score_and_curvature(loss: Loss, u: PerRow) -> tuple[PerRow, PerRow]:

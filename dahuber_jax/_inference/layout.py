@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._numerics.rows import dot
-from .._runtime.branches import in_branch
+from .._numerics.rows import PerRow, dot
+from .._runtime.branches import in_branch, stored
 from .._runtime.policy import Policy
+from .._runtime.precision import namespace
 
 T = TypeVar("T")
 
@@ -21,10 +22,17 @@ def in_memory(arrays: T, policy: Policy) -> T:
     return in_branch(lambda: arrays, arrays, jax.tree.leaves(arrays)[0])
 
 
-def by_column(X: Float[Array, "n d"], policy: Policy) -> Float[Array, "d n"]:
-    if not policy.in_kernel:
-        return X.T
-    return lax.map(lambda j: lax.dynamic_index_in_dim(X, j, 1, False), jnp.arange(X.shape[1]))
+def centered_columns(
+    X: Float[Array, "n d"], center: Float[Array, " d"], counts: PerRow, policy: Policy
+) -> Float[Array, "d n"]:
+    """The columns of X − center, with 0 wherever the count is 0."""
+
+    def column(j: Array) -> PerRow:
+        return jnp.where(counts > 0, lax.dynamic_index_in_dim(X, j, 1, False) - center[j], 0)
+
+    if policy.in_kernel:
+        return lax.map(column, jnp.arange(len(center)))
+    return namespace(X).where(counts[None, :] > 0, X.T - center[:, None], 0)
 
 
 def mixed(
@@ -33,4 +41,8 @@ def mixed(
     """matrix @ rows."""
     if len(rows) == 1:
         return matrix * rows
-    return lax.map(lambda own: dot(own, rows), matrix) if policy.in_kernel else dot(matrix, rows)
+    if not policy.in_kernel:
+        return dot(matrix, rows)
+    if len(matrix) == 1:  # XLA would unroll a loop of one step, and fuse it into each reader.
+        return stored(lambda: dot(matrix[0], rows), rows)[None]
+    return lax.map(lambda own: dot(own, rows), matrix)

@@ -86,7 +86,7 @@ def _quickly_checked(static: _Static, problem: Problem, *arrays: Any) -> tuple[A
     result, is_own = _checked(quick, problem, *arrays)
     has_nan = jnp.isnan(jnp.concatenate(list(map(jnp.ravel, jax.tree.leaves(result))))).any()
     line, _ = arrays[0]
-    return (result, is_own), has_nan & is_own & ~jnp.isnan(line.taus[0])
+    return (result, is_own), has_nan & ~jnp.isnan(line.taus[0])
 
 
 def _nothing(*_: Any) -> None:
