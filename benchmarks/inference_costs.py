@@ -13,7 +13,7 @@ import numpy as np
 
 import dahuber_jax as dh
 
-from .timing import Table, in_fresh_process, peak_memory, regressions, timed, warm_time
+from .timing import Table, in_fresh_process, interleaved, peak_memory, regressions, timed, warm_time
 
 
 def many_sizes():
@@ -37,7 +37,7 @@ def batches():
         ("500 × 5", dh.huber_regression, (X, y), {}),
     ]:
         fit = partial(estimator, *data, **options)
-        times = warm_time(fit), warm_time(partial(dh.inference, fit(), *data, **options))
+        times = interleaved(fit, partial(dh.inference, fit(), *data, **options))
         table.row(name, *(f"{500 * t:.1f} µs" for t in times), f"{times[1] / times[0]:.1f}")
 
 
