@@ -18,6 +18,7 @@ from .._model.problem import Problem, Settings, Solution
 from .._runtime.precision import is_traced, namespace
 from .._runtime.tasks import Task
 from .._solvers.catalog import AUTOMATIC_LASSO, LASSO, LASSO_PATH, REGRESSION
+from .._solvers.condensed import condensed
 from .dispatch import solve
 from .fits import STATIC
 from .regression import Names, RegressionFit, linear_values
@@ -167,7 +168,11 @@ def _fit(result: type[F], solver: Task, settings: Settings, problem: Problem, na
             **({"deviation": solution.deviation} if result is LassoPath else {}),
         )
 
-    return solve(solver, settings, problem, build)
+    # Only a walk down many penalties repays the pass that condenses the rows.
+    short = condensed(problem, settings) if problem.penalty is None else None
+    if short is None:
+        return solve(solver, settings, problem, build)
+    return solve(solver, settings, short.problem, lambda found: build(short.restored(found)))
 
 
 def fit_lasso(problem: Problem, settings: Settings, names: Names = None) -> LassoFit:
