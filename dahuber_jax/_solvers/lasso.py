@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxtyping import Float
 from .._model.design import Design, Moments, Scaling
 from .._model.equations import Equations, finite_tau
 from .._model.losses import FAR, clip
-from .._model.penalty import Penalty, PerCoefficient
+from .._model.penalty import Penalty, PerCoefficient, Positions
 from .._model.problem import (
     UNCERTIFIED,
     Flag,
@@ -26,12 +25,14 @@ from .._model.problem import (
     Status,
 )
 from .._model.response import Response
-from .._numerics.rows import LARGE, dot, total
+from .._numerics.rows import dot, norm, total
 from .._runtime.branches import choose
+from .._runtime.kernels import in_kernel
 from .calibration import Calibrated, Calibration, Progress
-from .proximal import Columns, Count, Descent, Objective
+from .columns import Columns, Count, Listing, Rows, can_list, gathered, listed, scaled_rows
+from .proximal import Descent, Objective
 from .safe import intercept_step, without_rounding
-from .working_set import SMALLEST_SET, Indices, on_working_set, with_intercept
+from .working_set import on_working_set, with_intercept
 
 _MAX_ITER = 50_000
 _QUICK_STEPS = 2_000  # Past this, Newton steps are worth their compilation.
@@ -40,6 +41,7 @@ _TAU_SLACK = 0.1  # As in `Calibration`.
 _CROWDED_GAIN = 0.03  # The share of the error to leave, on a set that omits columns which want in.
 # A working set has room for at least this many new columns, and one more for each 16 that it keeps.
 _ROOM = 8
+_MOST_DRIFT = 1e-3  # Of the scores' size. A gradient this near is as good for the penalty search.
 # The Lasso that starts a concave fit is solved to this share of its threshold, or of the noise.
 _START_ERRORS = (1e-2, 1e-3)
 _DIRECT_STEPS = 1_000  # For descent on a concave penalty itself, before tangents take over.
@@ -71,9 +73,17 @@ class _Rounds(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    """What one descent leaves for the next."""
+    """What one descent leaves for the next.
 
-    gradient: PerCoefficient  # Each standardised column's mean score, in the units of y.
+    Attributes:
+        gradient: each standardised column's mean score, in the units of y.
+        scores: the rows' scores, in those units.
+        drift: a bound on how far `gradient` is out of date, off the working set.
+    """
+
+    gradient: PerCoefficient
+    scores: PerRow
+    drift: Scalar
     curvature: Scalar
     is_ill_conditioned: Flag
 
@@ -91,6 +101,7 @@ class Lasso:
         varying: how many columns are not constant.
         thorough: without it there are no Newton steps, which halves the compilation, and a hard
             fit is given up early.
+        rows: the scaled columns, if working sets are lists of them and not copies.
     """
 
     problem: Problem
@@ -104,6 +115,7 @@ class Lasso:
     varying: Scalar
     valid: Flag
     thorough: bool
+    rows: Rows | None
 
     @staticmethod
     def of(
@@ -124,37 +136,15 @@ class Lasso:
             varying,
             problem.is_valid() & jnp.all(jnp.isfinite(moments.deviation)),
             thorough,
+            scaled_rows(design, scaling) if can_list(design, settings.policy) else None,
         )
 
-    def _columns(
-        self, indices: Indices
-    ) -> tuple[Columns, Callable[[PerCoefficient], tuple[PerRow, PerRow]]]:
-        """The standardised columns, and a function from their θ to `Response.residuals`."""
-        design, scaling, response = self.design, self.scaling, self.response
-        n, d = design.X.shape
-        if indices is None and not (n * d <= LARGE and d <= 2 * n + SMALLEST_SET):
-            columns = Columns(
-                lambda x: design.fitted(scaling.to_design(x)),
-                lambda values: scaling.from_design(design.pull(values)),
-                (lambda weights: design.gram(weights, scaling.matrix())) if d <= 2 * n else None,
-            )
-            return columns, lambda theta: response.residuals(
-                design.fitted(theta * scaling.inverse), design.magnitude(theta * scaling.inverse)
-            )
-        chosen = slice(None) if indices is None else indices
-        inverse = scaling.inverse[1:][chosen, None]
-        rows = (design.X[:, chosen].T - design.center[chosen, None]) * inverse
-        rows = jnp.pad(rows, ((1, 0), (0, 0)), constant_values=design.intercept)
-        columns = Columns.of(rows - jnp.pad(scaling.shift[1:][chosen], (1, 0))[:, None])
-        return columns, lambda theta: response.residuals(
-            dot(theta, rows), dot(jnp.abs(theta), jnp.abs(rows))
-        )
-
-    def _gradient(self, r: PerRow, tau: Scalar) -> tuple[PerCoefficient, Scalar]:
-        """Every column's mean score, and the scores' root mean square, in units of τ."""
-        scores, length = self.equations.scores(r * (1 / tau))
-        gradient = self.scaling.from_design(self.design.pull(scores)) / self.equations.n
-        return gradient, jnp.where(length > 0, length, 1) / jnp.sqrt(self.equations.n)
+    def _gradient(self, scores: PerRow) -> PerCoefficient:
+        """Every column's mean score."""
+        if self.rows is None:
+            return self.scaling.from_design(self.design.pull(scores)) / self.equations.n
+        sums = dot(self.rows, scores)
+        return (sums - self.scaling.shift * sums[0]) / self.equations.n
 
     def cold_start(self) -> Calibrated:
         """No slopes, and a first τ."""
@@ -166,54 +156,97 @@ class Lasso:
             tau = finite_tau(self.problem.tau, response.largest)
         tau = jnp.maximum(tau, response.least_tau(self.equations, noise))
         one = jnp.ones_like(tau)
-        memory = _Memory(tau * self._gradient(r, tau)[0], 2 * one, jnp.asarray(False))
+        scores = self.equations.row_scores(r * (1 / tau))
+        gradient = tau * self._gradient(scores)
+        memory = _Memory(gradient, tau * scores, 0 * one, 2 * one, jnp.asarray(False))
         progress = Progress(theta, r, noise, one, jnp.int32(0), memory)
         return Calibrated(progress, tau, tau, jnp.int32(0), theta, jnp.asarray(False))
 
     def _descend(
         self, penalty: Penalty, last: Progress, tau: Scalar, target: Scalar, stop: Count
     ) -> Progress:
-        penalty = penalty.times(1 / tau)
-        kept = penalty.is_active(last.theta)[1:]
-        excess = penalty.excess(last.memory.gradient / tau)[1:]
+        """Descend on the nonzero columns and those most likely to join them; then check all."""
+        penalty, n = penalty.times(1 / tau), self.equations.n
+        kept, gradient = penalty.is_active(last.theta).at[0].set(True), last.memory.gradient / tau
+        priority = jnp.where(kept, jnp.inf, penalty.excess(gradient))
         n_kept = jnp.sum(kept, dtype=jnp.int32)
-        n_wanting = jnp.sum(~kept & (excess > 0), dtype=jnp.int32)
+        n_wanting = jnp.sum(priority > 0, dtype=jnp.int32) - n_kept
 
-        def solve_on(indices: Indices) -> Progress:
-            (columns, residuals), at = self._columns(indices), with_intercept(indices)
-            columns = columns if self.thorough else columns._replace(gram=None)
-            theta = last.theta[at]
-            start = (theta / tau).at[0].set(0)
-            is_crowded = n_kept + n_wanting >= len(theta)
+        def descend_on(columns: Columns, at: Positions) -> Progress:
+            is_crowded = n_kept + n_wanting > columns.size
             loose = jnp.where(is_crowded, _CROWDED_GAIN * jnp.minimum(last.error, 1), 0)
-            u = clip(residuals(theta)[0] / tau, FAR)
-            x, _, *learned, steps = Objective(columns, self.equations, penalty.at(at)).minimize(
-                Descent(
-                    start, u, last.memory.curvature, last.memory.is_ill_conditioned, last.steps
-                ),
-                jnp.maximum(target, loose),
-                stop,
-            )
-            level = theta[0] + tau * (x[0] - total(self.scaling.shift[at] * (x - start)))
-            theta = jnp.where(x == start, theta, tau * x).at[0].set(level)
-            return Progress(
-                jnp.zeros_like(last.theta).at[at].set(theta),
-                *residuals(theta),
-                last.error,
-                jnp.maximum(steps, last.steps + 1),
-                _Memory(last.memory.gradient, *learned),
-            )
+            columns = columns if self.thorough else columns._replace(with_gram=None)
+            objective = Objective(columns, self.equations, penalty.at(at))
+            return self._minimize(objective, at, last, tau, jnp.maximum(target, loose), stop)
 
-        now = on_working_set(
-            self.design,
-            priority=jnp.where(kept, jnp.inf, excess),
-            needed=n_kept + jnp.minimum(n_wanting, _ROOM + n_kept // 16),
-            solve=solve_on,
-            reach=4 if self.thorough else 2,  # Newton steps need a set that holds n columns.
-        )
-        gradient, rms = self._gradient(now.r, tau)
+        if self.rows is None:
+            now = on_working_set(
+                self.design,
+                priority[1:],
+                needed=n_kept - 1 + jnp.minimum(n_wanting, _ROOM + n_kept // 16),
+                solve=lambda indices: descend_on(
+                    gathered(self.design, self.scaling, indices), with_intercept(indices)
+                ),
+                reach=4 if self.thorough else 2,  # Newton steps need a set that holds n columns.
+            )
+        else:
+            least = n_kept + jnp.minimum(n_wanting + _ROOM, 4 * _ROOM + n_kept // 2)
+            policy, bound = self.settings.policy, jnp.max(jnp.abs(gradient))
+            listing = in_kernel(lambda _: Listing.of(priority, least, bound), policy, True)
+            columns = listed(self.design, self.scaling, self.rows, listing, policy)
+            now = descend_on(columns, slice(None))
+
+        scores, length = self.equations.scores(now.r * (1 / tau))
+        rms = jnp.where(length > 0, length, 1) / jnp.sqrt(n)
+        drift = jnp.zeros_like(rms)
+        if self.rows is None or self.rows.shape[0] <= len(scores):
+            gradient = self._gradient(scores)
+        else:
+            # By Cauchy and Schwarz, no column's mean score has moved by more than the rows' scores.
+            mass = self.equations.mass
+            inverse = None if mass is None else 1 / jnp.where(mass > 0, mass, jnp.inf)
+            drift = norm(scores - last.memory.scores / tau, inverse) / jnp.sqrt(n)
+            drift += last.memory.drift / tau
+            is_safe = jnp.max(jnp.where(listing.is_in, -jnp.inf, priority)) + drift < 0
+            is_safe &= (drift < _MOST_DRIFT * rms) & jnp.any(penalty.is_penalized)
+            gradient, drift = lax.cond(
+                is_safe,
+                lambda: (jnp.where(listing.is_in, columns.transposed(scores) / n, gradient), drift),
+                lambda: (self._gradient(scores), jnp.zeros_like(drift)),
+            )
         error = jnp.max(penalty.violation(now.theta / tau, gradient)) / rms
-        return now._replace(error=error, memory=now.memory._replace(gradient=tau * gradient))
+        memory = now.memory._replace(
+            gradient=tau * gradient, scores=tau * scores, drift=tau * drift
+        )
+        return now._replace(error=error, memory=memory)
+
+    def _minimize(
+        self,
+        objective: Objective,
+        at: Positions,
+        last: Progress,
+        tau: Scalar,
+        target: Scalar,
+        stop: Count,
+    ) -> Progress:
+        """`objective.minimize`, whose columns are at these positions, in the units of y."""
+
+        def residuals(theta: PerCoefficient) -> tuple[PerRow, PerRow]:
+            return self.response.residuals(*objective.columns.terms(theta))
+
+        theta, memory = last.theta[at], last.memory
+        start, u = (theta / tau).at[0].set(0), clip(residuals(theta)[0] / tau, FAR)
+        first = Descent(start, u, memory.curvature, memory.is_ill_conditioned, last.steps)
+        end = objective.minimize(first, target, stop)
+        level = theta[0] + tau * (end.x[0] - total(self.scaling.shift[at] * (end.x - start)))
+        theta = jnp.where(end.x == start, theta, tau * end.x).at[0].set(level)
+        return Progress(
+            jnp.zeros_like(last.theta).at[at].set(theta),
+            *residuals(theta),
+            last.error,
+            jnp.maximum(end.steps, last.steps + 1),
+            memory._replace(curvature=end.curvature, is_ill_conditioned=end.is_ill_conditioned),
+        )
 
     def solve(self, strength: Scalar, start: Calibrated, is_wanted: Flag | bool = True) -> Fits:
         """The fits at λ = `strength`, found from the θ and τ of `start`.

@@ -12,8 +12,8 @@ from .._model.penalty import PerCoefficient
 from .._model.problem import Flag, Scalar, Solution, Status
 from .._runtime.branches import choose
 from .calibration import Calibrated
+from .columns import Count
 from .lasso import Fits, Lasso
-from .proximal import Count
 from .risk import whitening
 from .search import MOST_STEPS, RATIO, Candidate, Search, largest_score
 from .selection import Scored, Selection

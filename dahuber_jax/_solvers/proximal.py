@@ -4,21 +4,20 @@ Coefficients x, thresholds and residuals u are all in units of τ.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from .._model.equations import Equations
-from .._model.penalty import Penalty, PerCoefficient
+from .._model.penalty import Penalty, PerCoefficient, Positions
 from .._model.problem import Flag, PerRow, Scalar
 from .._numerics.rows import dot, total
 from .._runtime.branches import choose
+from .._runtime.kernels import in_kernel
+from .columns import Columns, Count
 from .descent import damped_curvatures, line_search, newton_direction
-
-Count = Int[Array, ""]
 
 # These two bound the work between checks of τ and of the columns that were left out.
 _CYCLES = 4
@@ -34,23 +33,6 @@ _PATIENCE = 3
 _NEWTON_RUN = 32
 _ENTRY_LEAD = 4  # A column joins a Newton step if its error is this many times the others'.
 _ROUNDING_MARGIN = 0.95  # So that the caller's reading of the same error also meets the target.
-
-
-class Columns(NamedTuple):
-    """Standardised columns, the intercept's first, as a linear operator."""
-
-    fitted: Callable[[PerCoefficient], PerRow]
-    transposed: Callable[[PerRow], PerCoefficient]
-    gram: Callable[[PerRow], Float[Array, "p p"]] | None  # Without it there are no Newton steps.
-
-    @staticmethod
-    def of(rows: Float[Array, "p n"]) -> "Columns":
-        """From a matrix that holds each column as a row."""
-        return Columns(
-            lambda x: dot(x, rows),
-            lambda values: dot(rows, values),
-            lambda weights: dot(rows * weights[None, :], rows.T),
-        )
 
 
 class Descent(NamedTuple):
@@ -98,10 +80,10 @@ class Objective:
         def goal_at(u: PerRow) -> Scalar:
             return target * equations.scores(u)[1] / jnp.sqrt(equations.n)
 
-        if self.columns.gram is None:
+        if self.columns.with_gram is None:
             stop = jnp.minimum(start.steps + _LONG_BURST, limit)
             return self._accelerate(start, goal_at(start.u), stop)
-        burst = _SHORT_BURST + len(start.x)
+        burst = _SHORT_BURST + self.columns.size
 
         def is_short(now: Descent) -> Flag:
             gradient = self.columns.transposed(equations.row_scores(now.u)) / equations.n
@@ -117,7 +99,7 @@ class Objective:
             # Each Newton step can pass only one kink, so a fit that drags on gets more of them.
             allowed = jnp.where(is_hard, _NEWTON_RUN, 1) + (now.steps // burst) ** 2
             unfinished = is_short(now)
-            allowed = jnp.where(unfinished, jnp.minimum(allowed, 2 * len(now.x)), 0)
+            allowed = jnp.where(unfinished, jnp.minimum(allowed, 2 * self.columns.size), 0)
             end = self._polish(now, target, jnp.minimum(now.steps + allowed, limit))
             return _Cycle(end.descent, unfinished, end.stalls > 0, last.number + 1)
 
@@ -127,6 +109,10 @@ class Objective:
     def _accelerate(self, start: Descent, goal: Scalar, stop: Count) -> Descent:
         """FISTA with O'Donoghue and Candès's restarts. Steps follow the curvature they meet."""
         columns, n, size = self.columns, self.equations.n, len(start.x)
+        if columns.inlined is not None:
+            inlined = dataclasses.replace(self, columns=columns.inlined)
+            policy = self.equations.policy
+            return in_kernel(lambda _: inlined._accelerate(start, goal, stop), policy, True)
 
         def step(s: _Momentum) -> _Momentum:
             x_ahead, scores = s.ahead[:size], self.equations.row_scores(s.ahead[size:])
@@ -170,7 +156,7 @@ class Objective:
     def _newton(self, state: _Polish) -> _Polish:
         """A step on the nonzero coefficients and, once they are about right, on one more."""
         columns, equations, penalty = self.columns, self.equations, self.penalty
-        assert columns.gram is not None
+        assert columns.with_gram is not None
         last, n = state.descent, equations.n
         x, u, active = last.x, last.u, penalty.is_active(last.x)
         scores, size = equations.scores(u)
@@ -184,12 +170,15 @@ class Objective:
             & (state.stalls == 0)
         )
         gradient = jnp.where(active, jnp.sign(gradient - penalty.derivative(x)) * violation, 0)
-        hessian = columns.gram(damped_curvatures(equations, u, error)) / n
-        hessian = jnp.where(active[:, None] & active[None, :], hessian, 0)
         # A concave penalty can make the Hessian indefinite, so every other step takes its tangent.
         curvature = jnp.where(last.steps % 2 == 0, penalty.curvature(x), penalty.ridge)
         diagonal = jnp.where(active, curvature * penalty.scale**2, 1)
-        direction = newton_direction(hessian + jnp.diag(diagonal), gradient)
+
+        def solve(gram: Float[Array, "k k"], at: Positions) -> Float[Array, " k"]:
+            hessian = jnp.where(active[at, None] & active[None, at], gram / n, 0)
+            return newton_direction(hessian + jnp.diag(diagonal[at]), gradient[at])
+
+        direction = columns.with_gram(damped_curvatures(equations, u, error), active, solve)
         change = columns.fitted(direction)
 
         def slope_at(length: Scalar) -> Scalar:
