@@ -1,6 +1,6 @@
 """The time and memory that intervals, summaries and influence take.
 
-python -m benchmarks.inference_costs [sizes] [batches] [calls] [memory]
+python -m benchmarks.inference_costs [batches] [calls] [memory]
 """
 
 import ctypes
@@ -13,20 +13,15 @@ import numpy as np
 
 import dahuber_jax as dh
 
-from .timing import Table, in_fresh_process, interleaved, peak_memory, regressions, timed, warm_time
-
-
-def many_sizes():
-    rng = np.random.default_rng(0)
-    for n in rng.permutation(np.linspace(30, 1500, 500, dtype=int)):
-        X, y = rng.normal(size=(n, 3)), rng.standard_t(3, n)
-        dh.huber_mean(y)
-        dh.summary(dh.huber_regression(X, y), X, y)
-
-
-def sizes():
-    run = in_fresh_process("many_sizes()", "from benchmarks.inference_costs import many_sizes")
-    print(f"\nMean, regression and summary at 500 sizes: {run.first:.1f} s; again {run.warm:.2f} s")
+from .timing import (
+    Table,
+    duration,
+    interleaved,
+    peak_memory,
+    regressions,
+    timed,
+    warm_time,
+)
 
 
 def batches():
@@ -51,8 +46,8 @@ def calls():
             cases |= {", at 500 new rows": {"at": X}, ", bootstrap": {"method": "bootstrap"}}
         for name, options in cases.items():
             call = partial(dh.inference, fit, X, y, **options)
-            first, warm = timed(call)[1], warm_time(call, 0)
-            table.row(f"inference, {n:,} × 5{name}", f"{first:.1f} s", f"{1000 * warm:.3g} ms")
+            first, warm = timed(call)[1], warm_time(call, 0.1)
+            table.row(f"inference, {n:,} × 5{name}", duration(first), duration(warm))
 
 
 def memory():
@@ -86,5 +81,5 @@ def memory_rise(call):
 
 
 if __name__ == "__main__":
-    for study in sys.argv[1:] or ["sizes", "batches", "calls", "memory"]:
+    for study in sys.argv[1:] or ["batches", "calls", "memory"]:
         globals()[study]()

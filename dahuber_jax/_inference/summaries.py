@@ -100,11 +100,12 @@ def _p_text(pvalue: float) -> str:
 def _facts(pair: Pair, residuals: Residuals) -> dict[str, str]:
     fit, groups = pair.fit, pair.group_labels
     statuses = collections.Counter(Status(int(code)).name for code in np.ravel(fit.status))
+    clipped = np.average(residuals.is_clipped, weights=residuals.counts)
     facts = {
         "n": f"{residuals.counts.sum():.10g}",
         "loss": fit.loss.name if fit.loss else "truncation",
         **({"τ": f"{fit.tau:.4g}"} if groups is None else {"groups": str(len(groups))}),
-        "clipped rows": f"{np.average(residuals.is_clipped, weights=residuals.counts):.1%}",
+        "clipped rows": "<0.1%" if 0 < clipped < 0.001 else f"{clipped:.1%}",
         "status": " and ".join(f"{k} " * bool(groups) + name for name, k in statuses.items()),
     }
     if isinstance(fit, LassoFit):
