@@ -28,7 +28,8 @@ def textbook_interval(design, y, j):
     df = eigenvalues.sum() ** 2 / (eigenvalues**2).sum()
     terms, q = scaled * (residual_maker @ y), scipy.stats.t(df).ppf(0.975)
     stderr = np.linalg.norm(terms)
-    g = np.sum(terms**3) / stderr**3
+    most = max(abs(np.sum(pulls[j] ** 3)) / np.sum(abs(pulls[j]) ** 3), 0.25)
+    g = np.clip(np.sum(terms**3) / stderr**3, -most, most)
 
     def root(x):
         return scipy.optimize.brentq(
@@ -57,6 +58,11 @@ def test_the_result_is_still_a_tuple_of_five():
     assert estimate is result.estimate
     assert upper is result[3]
     assert jax.tree.map(lambda leaf: leaf[1:], result).df.shape == (2,)
+
+
+def test_one_wild_row_does_not_hide_a_plain_slope():
+    X, y = data()  # One residual is −15, and the slope is 9 standard errors from 0.
+    assert fitted_inference(X, y).lower[1] > 0.5
 
 
 def test_a_skewed_mean_is_covered(rng):

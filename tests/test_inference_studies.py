@@ -104,8 +104,10 @@ def test_contrasts_by_number_or_name_are_coefficients_of_another_design():
     assert result.to_frame().index.tolist() == ["gap"]
     assert_close(
         dh.inference(fit, frame, Y, contrasts=["b", "a"]).cov,
-        dh.inference(fit, frame, Y).cov[:0:-1, :0:-1],
+        dh.inference(fit, frame, Y).cov_frame().loc[["b", "a"], ["b", "a"]],
     )
+    mean = dh.inference(dh.huber_mean(Y), Y)
+    assert_close(mean.cov_frame().loc["mean", "mean"], mean.stderr**2)
 
 
 @pytest.mark.parametrize(

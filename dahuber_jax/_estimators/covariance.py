@@ -59,13 +59,9 @@ class CovarianceFit:
 
     def to_frame(self) -> "pandas.DataFrame":
         """The matrix with labelled rows and columns. Those of a batch are stacked."""
-        from .._inference.results import labelled_frame  # That package imports this one.
+        from .._inference.results import matrix_frame  # That package imports this one.
 
-        cov = np.asarray(self.cov)
-        names = self.feature_names or tuple(range(cov.shape[-1]))
-        rows = labelled_frame({"first": cov[..., 0]}, names)
-        columns = rows.index.get_level_values(-1)[: len(names)].rename(None)
-        return type(rows)(cov.reshape(-1, len(names)), rows.index, columns, copy=True)
+        return matrix_frame(self.cov, self.feature_names or tuple(range(self.cov.shape[-1])))
 
 
 class _Options(NamedTuple):

@@ -73,11 +73,8 @@ def inference_on(
 ) -> Inference:
     check_choice("method", method, ("sandwich", "bootstrap"))
     pair.check_unshrunk()
-    plan, own, shared = (
-        None,
-        _Own(None, None),
-        _Shared(critical_value(float(level)), pair.lags, None),
-    )
+    plan, own = None, _Own(None, None)
+    shared = _Shared(critical_value(float(level)), pair.lags, None)
     if method == "bootstrap":
         if pair.dependence.is_serial:
             raise ValueError(
@@ -87,14 +84,8 @@ def inference_on(
         own, shared = own._replace(fit=pair.fit), shared._replace(seed=seed_numbers(seed))
     if contrasts is None and at is None:
         fits_kernel = plan is None and pair.dependence == Dependence()
-        result = pair.run(
-            _inference,
-            _Option(pair.dependence, plan),
-            own,
-            shared,
-            fits_kernel=fits_kernel,
-            takes_numpy=plan is None,
-        )
+        option = _Option(pair.dependence, plan)
+        result = pair.run(_inference, option, own, shared, fits_kernel, takes_numpy=plan is None)
         return result._replace(names=pair.names, groups=pair.group_labels)
 
     if contrasts is not None and at is not None:
@@ -103,9 +94,8 @@ def inference_on(
     own = own._replace(contrasts=wanted.padded())
     batch_ndim, count = wanted.matrix.ndim - 2, len(wanted.names)
     has_cov = count <= max(_LARGEST_BATCH_COV if batch_ndim else _LARGEST_COV, len(pair.names))
-    result = pair.run(
-        _inference, _Option(pair.dependence, plan, has_cov), own, shared, takes_numpy=plan is None
-    )
+    option = _Option(pair.dependence, plan, has_cov)
+    result = pair.run(_inference, option, own, shared, takes_numpy=plan is None and has_cov)
 
     def without_padding(leaf: Array) -> Array:
         return leaf[(..., *[slice(count)] * (leaf.ndim - batch_ndim))]

@@ -40,6 +40,14 @@ def labelled_frame(
     return pandas.DataFrame(values, index=indexes[0] if len(indexes) == 1 else index)
 
 
+def matrix_frame(matrix: Values, names: Labels, groups: Labels | None = None) -> "pandas.DataFrame":
+    """A square matrix with labelled rows and columns. Those of a batch are stacked."""
+    values = np.asarray(matrix)
+    rows = labelled_frame({"first": values[..., 0]}, names, groups)
+    columns = rows.index.get_level_values(-1)[: len(names)].rename(None)
+    return type(rows)(values.reshape(-1, len(names)), rows.index, columns, copy=True)
+
+
 _EXTRAS = {"df", "cov", "names", "groups"}
 
 
@@ -88,6 +96,14 @@ class Inference(_Intervals):
         """A pandas table of numbers, with a labelled row for each estimate."""
         columns = self._asdict() | ({} if self.df is None else {"df": self.df})
         return labelled_frame(columns, self.names, self.groups)
+
+    def cov_frame(self) -> "pandas.DataFrame":
+        """`cov` as a pandas table, with labelled rows and columns."""
+        if self.cov is None or self.names is None:
+            raise ValueError("This result has no `cov`. That needs fewer contrasts or new rows.")
+        cov = np.asarray(self.cov)
+        is_mean = cov.shape == np.shape(self.estimate)
+        return matrix_frame(cov[..., None, None] if is_mean else cov, self.names, self.groups)
 
 
 _ARRAYS = (*Inference._fields, "df", "cov")

@@ -18,6 +18,10 @@ from .student import Values
 from .terms import Loadings, PerContrast, RowTerms
 
 _CHUNK = 16  # Contrasts that are worked on at once, unless there are more coefficients than this.
+# Skewed noise skews an estimate as far as the rows' effects on it have one sign, as for a mean.
+# Where they balance, as for most slopes, a larger skewness than this mostly comes from one wild
+# row, and past 0.5 Hall's interval would reach 8 standard errors out.
+_BALANCED_SKEWNESS = 0.25
 
 
 class _Sums(NamedTuple):
@@ -30,6 +34,8 @@ class _Sums(NamedTuple):
     up_variance: PerContrast
     restored_variance: PerContrast
     restored_cubes: PerContrast
+    effect_cubes: PerContrast
+    absolute_effect_cubes: PerContrast
 
 
 def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
@@ -44,6 +50,7 @@ def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
     restored, counts = lowered + raised - kept, units.counts(rows)
     # Borrowed noise has no sign, so it says nothing of skewness.
     is_borrowed = units.pooled(rows.is_exact.astype(counts.dtype)[None, :])[0] > 0
+    effect_cubes = rows.effects(pulls) ** 3
     return _Sums(
         dot(plain**2, counts),
         dot(down, rows.counts),
@@ -52,13 +59,16 @@ def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
         dot(raised**2, counts),
         dot(restored**2, counts),
         dot(restored**3, xp.where(is_borrowed, 0, counts)),
+        dot(effect_cubes, rows.counts),
+        dot(abs(effect_cubes), rows.counts),
     )
 
 
 def _spread(units: Independent, loadings: Loadings) -> Spread:
     sums = units.reduce(lambda rows: _sums(units, loadings, rows))
     size, variance, xp = loadings.size, sums.restored_variance, units.xp
-    skewness = sums.restored_cubes / variance / xp.sqrt(variance)
+    most = xp.maximum(abs(sums.effect_cubes) / sums.absolute_effect_cubes, _BALANCED_SKEWNESS)
+    skewness = xp.clip(sums.restored_cubes / variance / xp.sqrt(variance), -most, most)
     return Spread(
         stderr=xp.where(units.is_unknown(loadings), np.inf, size * xp.sqrt(sums.variance)),
         down=size * sums.down,

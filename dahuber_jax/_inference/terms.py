@@ -55,6 +55,11 @@ class RowTerms(NamedTuple):
     counts: PerRow
     weights: PerRow | None
 
+    def effects(self, pulls: list[ByRow]) -> ByRow:
+        """How far a unit of each row's noise moves each contrast, if nothing is clipped."""
+        weights = None if self.weights is None else self.weights[None, :]
+        return weigh(sum(pulls[1:], pulls[0]), weights)
+
 
 class Loadings(NamedTuple):
     """Contrasts as `size` times a loading for each step, the largest entry of which is 1."""
@@ -153,8 +158,7 @@ class Terms:
 
     def even_variances(self, loadings: Loadings, rows: RowTerms) -> ByRow:
         """The variance of each row's term, if all residuals had a variance of 1."""
-        first, *rest = self.pulls(loadings, rows)
-        return weigh(sum(rest, first), None if rows.weights is None else rows.weights[None, :]) ** 2
+        return rows.effects(self.pulls(loadings, rows)) ** 2
 
     def loadings(self, contrasts: Float[Array, "k p"]) -> Loadings:
         """For contrasts that act on the level at the fit's centre, and on the slopes."""
