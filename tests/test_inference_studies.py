@@ -87,6 +87,15 @@ def test_lags_take_bartletts_weights_and_skip_omitted_rows():
     assert_close(dh.inference(fit, holes, y, lags=0), least_squares(X, Y))
 
 
+def test_lags_cost_degrees_of_freedom_only_where_the_telling_rows_are_near():
+    apart, together = np.arange(100) % 10 == 0, np.arange(100) < 10
+    kernel = np.maximum(1 - np.abs(np.subtract.outer(np.arange(100), np.arange(100))) / 5, 0)
+    for x in (apart, together):
+        v = (x - x.mean()) ** 2
+        expected = least_squares(x, Y).df[1] * (v @ v) / (v @ kernel**2 @ v)
+        assert least_squares(x, Y, lags=4).df[1] == pytest.approx(expected, 0.05)
+
+
 def test_contrasts_by_number_or_name_are_coefficients_of_another_design():
     frame = pd.DataFrame(X, columns=["a", "b"])
     fit = dh.huber_regression(frame, Y)

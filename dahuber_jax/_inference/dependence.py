@@ -127,8 +127,15 @@ class Serial(_Together):
         return self.xp.full(len(self.stops), 1 / (self.lags + 1))
 
     def df(self, variances_of: Callable[[RowTerms], ByRow], rank: Scalar | int = 1) -> PerContrast:
-        squared_weights = 1 + self.lags * (2 * self.lags + 1) / (3 * (self.lags + 1))
-        return self.xp.maximum(super().df(variances_of, rank) / squared_weights, 1)
+        """Fewer than for independent rows, as far as the rows that carry the variance are near.
+
+        With v their parts of it and k Bartlett's weights, the divisor is Σ k²ᵢⱼvᵢvⱼ / Σ v². Off the
+        diagonal, k² is taken as its average multiple of k.
+        """
+        v, xp = variances_of(self.rows), self.xp
+        nearness = dot(self.pooled(v) ** 2, self.counts(self.rows)) / dot(v * v, self.rows.counts)
+        divisor = 1 + (nearness - 1) * (2 * self.lags + 1) / (3 * (self.lags + 1))
+        return xp.maximum(super().df(variances_of, rank) / xp.fmax(divisor, 1), 1)
 
 
 @dataclasses.dataclass(frozen=True)
