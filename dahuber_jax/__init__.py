@@ -8,6 +8,13 @@ from ._estimators.lasso import LassoFit, LassoPath, huber_lasso, huber_lasso_pat
 from ._estimators.mean import MeanFit, huber_mean, solve_tau, truncated_mean
 from ._estimators.regression import RegressionFit, huber_regression
 from ._estimators.reporting import FitWarning
+from ._estimators.tails import (
+    ShortfallFit,
+    TailFit,
+    expectile_regression,
+    quantile_regression,
+    shortfall_regression,
+)
 from ._inference import *  # noqa: F403
 from ._model.losses import (
     Loss,
@@ -30,9 +37,12 @@ __all__ = [
     "Loss",
     "MeanFit",
     "RegressionFit",
+    "ShortfallFit",
     "Status",
+    "TailFit",
     "baselines",
     "distributions",
+    "expectile_regression",
     "huber",
     "huber_cov",
     "huber_lasso",
@@ -42,6 +52,8 @@ __all__ = [
     "huber_regression",
     "pseudo_huber_1",
     "pseudo_huber_2",
+    "quantile_regression",
+    "shortfall_regression",
     "smoothed_huber_1",
     "smoothed_huber_2",
     "solve_tau",

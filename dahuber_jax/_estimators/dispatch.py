@@ -99,6 +99,10 @@ def _moved_back(
     """The fit to the data, from the fit to the data less these origins."""
     if X_origin is None and y_origin is None:
         return solution
+    if solution.quantile is not None:
+        alone = Solution(solution.quantile, center=solution.center)
+        moved = _moved_back(alone, X_origin, y_origin, has_own_axis).first
+        solution = solution._replace(quantile=moved)
     theta, center = solution.first.theta, solution.center
     shift: Any = 0
     if y_origin is not None:
@@ -123,6 +127,8 @@ def _centered_for(solution: Solution, dtype: np.dtype) -> Solution:
     """The same fit about a centre that `dtype` holds exactly, so that it predicts as well there."""
     if solution.center is None or solution.center.dtype == dtype:
         return solution
+    if solution.quantile is not None:
+        _centered_for(Solution(solution.quantile, center=solution.center), dtype)
     center = solution.center.astype(dtype).astype(solution.center.dtype)
     shift = np.sum((center - solution.center) * solution.first.theta[..., 1:], axis=-1)
     for stage in filter(None, (solution.first, solution.second)):

@@ -45,12 +45,16 @@ class FitWarning(UserWarning):
     """Some fits ended with a status other than `CONVERGED`."""
 
 
-def warn_of(status: Any) -> None:
+def warn_of(status: Any, besides: Status | None = None) -> None:
     if is_traced(status):
         return
     if not getattr(status, "is_fully_addressable", True):  # Each host reports its own fits.
         status = np.concatenate([np.ravel(shard.data) for shard in status.addressable_shards])
-    status = np.asarray(status)
+    status = (
+        np.asarray(status)
+        if besides is None
+        else np.where(np.asarray(status) == besides, 0, status)
+    )
     if not np.count_nonzero(status):
         return
 
@@ -59,7 +63,7 @@ def warn_of(status: Any) -> None:
         for code, text in _EXPLANATIONS.items()
         if np.any(status == code)
     ]
-    warnings.warn("\n".join(lines), FitWarning, stacklevel=_frames_to_caller())
+    warnings.warn("\n".join(lines), FitWarning, stacklevel=frames_to_caller())
 
 
 def reported(fit: F) -> F:
@@ -68,7 +72,7 @@ def reported(fit: F) -> F:
     return fit
 
 
-def _frames_to_caller() -> int:
+def frames_to_caller() -> int:
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     outside = (i for i, f in enumerate(frames, 1) if not f.f_code.co_filename.startswith(package))

@@ -131,6 +131,13 @@ def regression_problem(
     return without_dropped_rows(problem, masks, nan_policy)
 
 
+def tail_problem(X: Any, y: Any, weights: Any, counts: Any, nan_policy: str) -> Problem:
+    """`regression_problem`, where X may be `None`."""
+    if X is None:
+        return sample_problem(y, 0 if is_table(y) else -1, weights, counts, nan_policy, name="y")
+    return regression_problem(X, y, weights, counts, nan_policy)
+
+
 def check_batch_shapes(problem: Problem) -> None:
     shapes = {
         name: value.shape[: value.ndim - len(AXES[name])]

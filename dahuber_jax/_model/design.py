@@ -72,6 +72,8 @@ class Design:
             values = lax.dynamic_index_in_dim(problem.X, j, 1, keepdims=False) - design.center[j]
             return values if mass is None else jnp.where(mass != 0, values, 0)
 
+        if problem.X is None:
+            return design
         if design.policy.in_kernel:
             return dataclasses.replace(
                 design, centered=lax.map(column, jnp.arange(design.width - 1))

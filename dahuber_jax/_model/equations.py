@@ -3,6 +3,9 @@
 With r the residuals, A the design, c the rows' counts and a their scales, a fit solves
 
     Aᵀ(c ℓ′(a r/τ)) = the penalty's subgradient / τ      and      τ = implied_tau(r, τ).
+
+An expectile's scales also depend on the signs of r. A quantile adds level − ½ to ℓ′, and its τ is
+a bandwidth.
 """
 
 import dataclasses
@@ -14,11 +17,12 @@ from jaxtyping import Bool
 
 from .._numerics.majority import minority_count
 from .._numerics.median import median
-from .._numerics.rows import norm, weigh
+from .._numerics.rows import norm, total, weigh
 from .._runtime.policy import Policy
 from .losses import Loss
-from .problem import PerRow, Problem, Scalar, Settings
-from .tau import censored_sum, find_tau, newton_step
+from .problem import PerRow, Problem, Scalar, Settings, Stage, Status
+from .tails import CHECK_LOSS, band_rows, excesses, leaves_enough, side_scales, tail_rows
+from .tau import band_count, band_step, censored_sum, find_tau, newton_step
 
 # Huber's 1.345 standard deviations, which keep 95% efficiency on normal noise.
 MAD_TO_TAU = 1.345 / statistics.NormalDist().inv_cdf(0.75)
@@ -33,6 +37,8 @@ def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
     if problem.z is not None:
         return problem.z
     n, rows = problem.n, problem.n_observed
+    if settings.method == "quantile":
+        return band_rows(n, problem.level, size)
     if problem.X is None or settings.two_step:
         z = jnp.log(n)
     elif settings.penalized:
@@ -43,15 +49,26 @@ def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
         z = jnp.minimum(size + jnp.log(n), (rows - size) / 2)
     if not _solves_for_z(problem, settings):
         return z
-    # Distinct values show themselves in 8z rows. This is twice that, for z up to d + 16.
-    screened = 16 * (problem.size[1] + 16)
-    events = minority_count(problem.y, problem.observed_counts, rows, z / EVENT_SHARE, screened)
+    if settings.shortfall_sign:  # Here y holds the excesses.
+        events = total((problem.y != 0).astype(z.dtype), problem.observed_counts)
+    else:
+        # Distinct values show themselves in 8z rows. This is twice that, for z up to d + 16.
+        screened = 16 * (problem.size[1] + 16)
+        events = minority_count(problem.y, problem.observed_counts, rows, z / EVENT_SHARE, screened)
+    if problem.level is not None:
+        in_tail = tail_rows(rows, problem.level)
+        events = jnp.where(
+            problem.level == 0.5,
+            events,
+            jnp.where((events > 0) & (events < in_tail), events, in_tail),
+        )
     return jnp.where((events > 0) & (EVENT_SHARE * events < z), EVENT_SHARE * events, z)
 
 
 def _solves_for_z(problem: Problem, settings: Settings) -> bool:
-    """Whether τ solves C(τ) = z, and is neither fixed nor a multiple of the MAD."""
-    return problem.tau is None and not (settings.two_step and problem.X is not None)
+    """Whether τ solves C(τ) = z, and is not fixed, a multiple of the MAD or a bandwidth."""
+    by_mad = settings.two_step and problem.X is not None
+    return problem.tau is None and not by_mad and settings.method != "quantile"
 
 
 def has_enough_rows(problem: Problem, settings: Settings) -> Bool[Array, ""]:
@@ -59,6 +76,24 @@ def has_enough_rows(problem: Problem, settings: Settings) -> Bool[Array, ""]:
     if problem.X is None or settings.penalized:
         return jnp.asarray(True)
     return problem.n_observed > problem.size[1] + settings.fit_intercept
+
+
+def has_enough_tail(problem: Problem, settings: Settings) -> Bool[Array, ""]:
+    """`leaves_enough`, for a problem with a level."""
+    p = problem.size[1] + settings.fit_intercept
+    return jnp.asarray(leaves_enough(problem.n_observed, problem.level, p, settings.method))
+
+
+def quantile_step(problem: Problem, settings: Settings) -> tuple[Problem, Settings]:
+    """The first step of a shortfall. The caller's loss, z and τ are for the second."""
+    return problem._replace(z=None, tau=None), settings._replace(loss=CHECK_LOSS, method="quantile")
+
+
+def excess_step(problem: Problem, settings: Settings, quantile: Stage, r: PerRow) -> Problem:
+    """The regression that gives a shortfall less its quantile, whose residuals are r."""
+    # Rows that the quantile fitted exactly are ties, whatever rounding is left in them.
+    tie = jnp.where(quantile.status == Status.ZERO_SCALE, 4 * quantile.working_tau, 0)
+    return problem._replace(y=excesses(r, problem.level, settings.shortfall_sign, tie), level=None)
 
 
 def second_step(problem: Problem, residuals: PerRow) -> Problem:
@@ -76,6 +111,7 @@ class Equations:
         counts: multiply the rows' scores.
         scales: multiply the residuals before they are clipped. They are the relative weights.
         mass: the product of the two, which sums to n.
+        expectile_level, quantile_level: `None` for any other fit.
     """
 
     loss: Loss
@@ -88,12 +124,15 @@ class Equations:
     by_mad: bool
     is_unweighted: bool
     policy: Policy
+    expectile_level: Scalar | None
+    quantile_level: Scalar | None
 
     @staticmethod
     def of(problem: Problem, settings: Settings, size: Scalar) -> "Equations":
         z, mass = right_side(problem, settings, size), problem.mass
         # A fixed τ or a MAD is in the units of the residuals, so there the weights stay outside.
         solves_for_z = _solves_for_z(problem, settings)
+        is_quantile = settings.method == "quantile"
         return Equations(
             loss=settings.loss,
             counts=problem.counts if solves_for_z else mass,
@@ -102,29 +141,49 @@ class Equations:
             n=problem.n,
             z=jnp.where(z > 0, z, _LEAST_Z),
             fixed_tau=problem.tau,
-            by_mad=problem.tau is None and not solves_for_z,
+            by_mad=problem.tau is None and not solves_for_z and not is_quantile,
             is_unweighted=problem.is_unweighted,
             policy=settings.policy,
+            expectile_level=problem.level if settings.method == "expectile" else None,
+            quantile_level=problem.level if is_quantile else None,
         )
 
-    def scaled(self, r: PerRow) -> PerRow:
-        """The residuals as they are clipped. A scale of 0 gives 0, even if r/τ has overflowed."""
+    @property
+    def has_band(self) -> bool:
+        """Whether τ is a quantile's bandwidth, which makes `band_count` equal z."""
+        return self.quantile_level is not None and self.fixed_tau is None
+
+    def by_side(self, values: PerRow, r: PerRow) -> PerRow:
+        """The values, times an expectile's scales for these residuals."""
+        level = self.expectile_level
+        return values if level is None else values * side_scales(r, level)
+
+    def scaled(self, r: PerRow, signs: PerRow | None = None) -> PerRow:
+        """The residuals as they are clipped. A scale of 0 gives 0, even if r/τ has overflowed.
+
+        `signs` are those of the residuals, if r is something else in their units.
+        """
+        r = self.by_side(r, r if signs is None else signs)
         if self.scales is None:
             return r
         largest = jnp.finfo(r.dtype).max
         return self.scales * jnp.clip(r, -largest, largest)
 
+    def _unit_scores(self, u: PerRow) -> PerRow:
+        scores = self.loss.unit_score(self.scaled(u))
+        return scores if self.quantile_level is None else scores + (self.quantile_level - 0.5)
+
     def row_scores(self, u: PerRow) -> PerRow:
-        return weigh(self.loss.unit_score(self.scaled(u)), self.counts)
+        return weigh(self._unit_scores(u), self.counts)
 
     def scores(self, u: PerRow) -> tuple[PerRow, Scalar]:
         """`row_scores`, and the norm that certificates divide by."""
-        scores = self.loss.unit_score(self.scaled(u))
+        scores = self._unit_scores(u)
         return weigh(scores, self.counts), norm(scores, self.counts)
 
     def curvatures(self, u: PerRow) -> PerRow:
         """The slopes of `row_scores`."""
-        return weigh(self.loss.unit_curvature(self.scaled(u)), self.mass)
+        return weigh(self.by_side(self.loss.unit_curvature(self.scaled(u)), u), self.mass)
 
     def median(
         self,
@@ -154,6 +213,8 @@ class Equations:
         """
         if self.fixed_tau is not None:
             return self.fixed_tau, middle
+        if self.has_band:  # The count is about proportional to τ, but may be 0.
+            return tau * (self.z + 1) / (band_count(r * (1 / tau), self.counts) + 1), middle
         if not self.by_mad:
             censored = censored_sum(self.scaled(r * (1 / tau)), self.counts)
             return tau * jnp.sqrt(censored / self.z), middle
@@ -163,7 +224,9 @@ class Equations:
         return MAD_TO_TAU * mad, middle
 
     def tau_step(self, r: PerRow, tau: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
-        """`newton_step` on C(τ) = z."""
+        """`newton_step` on C(τ) = z, or `band_step`."""
+        if self.has_band:
+            return band_step(r, tau, self.z, self.counts, self.policy), jnp.asarray(True)
         return newton_step(self.scaled(r), tau, self.z, self.counts, self.policy)
 
     def tau_error(self, implied: Scalar, tau: Scalar) -> Scalar:
@@ -172,14 +235,14 @@ class Equations:
 
     def initial_tau(self, r: PerRow, spread: Scalar) -> Scalar:
         """The τ that residuals near 0 would have if they did not move. It may be 0."""
-        if self.by_mad:
+        if self.by_mad or self.quantile_level is not None:
             return MAD_TO_TAU * self.median(jnp.abs(r), spread, spread)
         return find_tau(self.scaled(r), self.z, self.counts, policy=self.policy)[0]
 
     @property
     def tau_per_score(self) -> Scalar:
         """About how many times τ exceeds a typical clipped residual."""
-        if self.by_mad or self.fixed_tau is not None:
+        if self.by_mad or self.has_band or self.fixed_tau is not None:
             return jnp.ones_like(self.n)
         return jnp.sqrt(jnp.maximum(self.n / self.z, 1))
 

@@ -14,6 +14,7 @@ from .._runtime.groups import Groups
 from .._runtime.policy import PORTABLE, Policy
 from .._runtime.tasks import Fields
 from .losses import Loss, huber
+from .tails import SHORTFALL_SIGNS
 from .weights import kish_scaled
 
 Flag = Bool[Array, ""]
@@ -41,7 +42,7 @@ class Settings(NamedTuple):
     """The choices that change the compiled program."""
 
     loss: Loss = huber
-    method: str = "one_step"
+    method: str = "one_step"  # Or "two_step", "expectile", "quantile", or a kind of shortfall.
     fit_intercept: bool = True
     standardize: bool = True
     kind: str | None = None  # Of the penalty, if there is one.
@@ -51,6 +52,11 @@ class Settings(NamedTuple):
     @property
     def two_step(self) -> bool:
         return self.method == "two_step"
+
+    @property
+    def shortfall_sign(self) -> int:
+        """−1 for the lower tail's shortfall, 1 for the upper's, and 0 for any other fit."""
+        return SHORTFALL_SIGNS.get(self.method, 0)
 
     @property
     def penalized(self) -> bool:
@@ -67,6 +73,7 @@ class Problem(NamedTuple):
         weights: relative weights, which `normalized` brings to their one scale.
         n_rows: how many rows are data. The rest are filler, which repeats the first row.
         cluster: a number for each row, which solvers ignore.
+        level: that of an expectile, a quantile or a shortfall.
         groups: of rows that are fitted apart. A program sees one group, and `None` here.
     """
 
@@ -78,6 +85,7 @@ class Problem(NamedTuple):
     cluster: Any = None
     z: Any = None
     tau: Any = None
+    level: Any = None
     penalty: Any = None
     penalties: Any = None
     penalty_factor: Any = None
@@ -207,6 +215,7 @@ RANGES = {
     "weights": (lambda v: (v >= 0) & (v < jnp.inf), "finite, and not negative"),
     "z": (lambda v: (v > 0) & (v < jnp.inf), "positive and finite"),
     "tau": (lambda v: v > 0, "positive (inf gives least squares)"),
+    "level": (lambda v: (v > 0) & (v < 1), "between 0 and 1"),
     "tol": (lambda v: (v > 0) & (v < 1), "between 0 and 1"),
     "max_iter": (lambda v: (v >= 1) & (v == v.round()), "a whole number, 1 or more"),
     "penalty": (lambda v: v >= 0, "0 or more"),
@@ -244,10 +253,13 @@ class Solution(NamedTuple):
     penalty: Scalar | None = None
     empty: Stage | None = None  # The fit with no slopes, which an automatic penalty depends on.
     deviation: Float[Array, " d"] | None = None  # Of the columns, for the plot of a path.
+    quantile: Stage | None = None  # The fit that a shortfall lies beyond.
 
     @property
     def status(self) -> Int[Array, " *batch"]:
-        if self.second is None:
-            return self.first.status
-        first, second = self.first.status, self.second.status
-        return first.__array_namespace__().maximum(first, second)
+        first = self.first.status
+        xp = first.__array_namespace__()
+        if self.quantile is not None:  # Zero scale only makes a quantile exact.
+            own = self.quantile.status
+            return xp.where(own >= int(Status.MAX_ITER), xp.maximum(first, own), first)
+        return first if self.second is None else xp.maximum(first, self.second.status)

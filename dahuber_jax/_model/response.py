@@ -39,12 +39,13 @@ class Response(NamedTuple):
     def first_tau(self, equations: Equations, has_slopes: bool) -> Array:
         """The τ of the empty model.
 
-        If that is 0, the median is already the mean's limit, but slopes must approach theirs from
-        a τ at which Newton's method sees most of the rows.
+        If that is 0, the median is already the mean's limit, but slopes and quantiles must approach
+        theirs from a τ at which Newton's method sees most of the rows.
         """
         spread = total(jnp.abs(self.y), equations.mass) / equations.n
         tau = equations.initial_tau(self.y, spread)
-        return jnp.where((tau == 0) & has_slopes & (self.largest > 0), self.finest, tau)
+        must_move = has_slopes or equations.quantile_level is not None
+        return jnp.where((tau == 0) & must_move & (self.largest > 0), self.finest, tau)
 
     def least_tau(self, equations: Equations, noise: Array) -> Array:
         """The τ at which residuals are lost in the solver's rounding, or in that of y itself."""

@@ -63,6 +63,27 @@ def newton_step(
     return tau * jnp.maximum(jnp.sqrt(inside / (z - outside)), fall), outside < z
 
 
+def band_count(u: Array, weights: Array | None) -> Array:
+    """n − C(τ), which counts the rows near 0, without the digits that subtracting would lose."""
+    return total(1 - clip(u, 1.0) ** 2, weights)
+
+
+def band_step(
+    r: Array, tau: Array, z: Array, weights: Array | None, policy: Policy = PORTABLE
+) -> Array:
+    """Newton's step on `band_count` = z, which is nearly linear in τ. It at most halves or doubles."""
+
+    def sums(r: Array, weights: Array | None) -> dict[str, Array]:
+        u = r * (1 / tau)
+        is_inside = jnp.abs(u) < 1
+        terms = {"squares": jnp.where(is_inside, u * u, 0), "rows": is_inside.astype(r.dtype)}
+        return totals(terms, weights, policy)
+
+    inside = reduce_rows(sums, r, weights, policy=policy)
+    missing = z - (inside["rows"] - inside["squares"])
+    return tau * jnp.clip(1 + missing / (2 * inside["squares"]), 0.5, 2)
+
+
 class _Newton(NamedTuple):
     tau: Scalar
     is_falling: Bool[Array, ""]

@@ -203,7 +203,7 @@ class Calibration:
         implied, middle = equations.implied_tau(now.r, tau, middle)
         if self._fixed is not None:
             implied = jnp.maximum(self._fixed, least)
-        r, noise = equations.scaled(now.r), equations.scaled(now.noise)
+        r, noise = equations.scaled(now.r), equations.scaled(now.noise, now.r)
         blur = jnp.where(jnp.abs(r) <= 2 * tau + noise, jnp.minimum(noise / tau, 1), 0)
         floor = 2 * norm(blur, equations.counts) / equations.scores(now.r * (1 / tau))[1]
         tau_error = jnp.minimum(equations.tau_error(implied, tau), 1)

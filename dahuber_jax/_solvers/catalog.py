@@ -1,11 +1,13 @@
 """Each estimator's solvers and derivative rule, as tasks for the runtime."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 
+from .._model.design import Design
 from .._model.problem import AXES, REAL_FIELDS, UNCERTIFIED, Problem, Settings, Solution
 from .._runtime.policy import Policy
 from .._runtime.tasks import Fields, Task
@@ -14,12 +16,14 @@ from .derivatives import (
     fit_tangent,
     normalized_tangent,
     path_tangent,
+    shortfall_tangent,
     truncation_tangent,
 )
 from .lasso import Lasso, solve_lasso, standardize
 from .path import solve_automatic, solve_path
 from .quick import factor_design, quick_mean, quick_regression
 from .safe import reveal_rank, safe_mean, safe_regression
+from .shortfall import solve_shortfall
 from .truncation import solve_truncation
 
 Tangent = Callable[[Problem, Settings, Solution, Fields], Solution]
@@ -77,16 +81,39 @@ MEAN = _task(
         effort=_SEARCH_EFFORT,
     ),
 )
-REGRESSION = _task(
-    quick_regression,
-    factor_design,
-    fit_tangent,
-    chunk_bytes=2**18,
-    kernel="all",
-    masked_in_kernel=frozenset({"X"}),
-    shares_products=True,
-    rescue=_task(safe_regression, reveal_rank, kernel="run", effort=_SEARCH_EFFORT),
-)
+
+
+@functools.cache
+def linear_task(has_predictors: bool, is_shortfall: bool) -> Task:
+    """A regression at any level, or a shortfall. With no predictors there is nothing to share."""
+
+    def task(solve: Any, prepare: Any, design_of: Any, **rest: Any) -> Task:
+        if is_shortfall:
+            solve = functools.partial(solve_shortfall, solve, design_of)
+        if has_predictors:
+            return _task(solve, prepare, **rest)
+        return _task(lambda *posed: solve(*posed, prepare(*posed)), **rest)
+
+    return task(
+        quick_regression,
+        factor_design,
+        lambda problem, settings, factored: factored.design,
+        tangent=shortfall_tangent if is_shortfall else fit_tangent,
+        chunk_bytes=2**18,
+        kernel="all",
+        masked_in_kernel=frozenset({"X"}),
+        shares_products=True,
+        rescue=task(
+            safe_regression,
+            reveal_rank,
+            lambda problem, settings, _: Design.for_many_passes(problem, settings),
+            kernel="run",
+            effort=_SEARCH_EFFORT,
+        ),
+    )
+
+
+REGRESSION = linear_task(True, False)
 
 
 def _penalized(solve: Callable[[Lasso], Solution], tangent: Tangent, effort: int) -> Task:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._model.equations import right_side, second_step
+from .._model.equations import excess_step, quantile_step, right_side, second_step
 from .._model.problem import Problem, Settings, Solution, Stage, Status
 from .._numerics.rows import dot
 from .implicit import (
@@ -149,6 +149,27 @@ def fit_tangent(
     blur = jnp.where(second.status == Status.ZERO_SCALE, 2 * tied_within, 0)
     second = second._replace(working_tau=second.working_tau + blur)
     return tangent._replace(second=_stage_tangent(mean, settings, second, None, mean_dots))
+
+
+def shortfall_tangent(
+    problem: Problem, settings: Settings, solution: Solution, dots: Tangents
+) -> Solution:
+    problem, dots, solution = _defused(problem, dots, solution)
+    quantile, center = solution.quantile, solution.center
+    assert quantile is not None
+    own_dots = {name: dot for name, dot in dots.items() if name not in ("z", "tau")}
+    moved = _stage_tangent(*quantile_step(problem, settings), quantile, center, own_dots)
+
+    def excess_of(problem: Problem, theta: Array) -> Problem:
+        r = residuals_at(problem, design_at(problem, settings, center), theta)
+        return excess_step(problem, settings, quantile, r)
+
+    y_dot = _push(excess_of, problem, dots, (quantile.theta, moved.theta)).y
+    excess_dots = {name: dot for name, dot in dots.items() if name != "level"} | {"y": y_dot}
+    gap = solution.first._replace(theta=solution.first.theta - quantile.theta)
+    first = _stage_tangent(excess_of(problem, quantile.theta), settings, gap, center, excess_dots)
+    first = first._replace(theta=first.theta + moved.theta)
+    return _zeros(solution)._replace(first=first, quantile=moved)
 
 
 def _relative_top_tangent(

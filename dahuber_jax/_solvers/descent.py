@@ -19,7 +19,8 @@ def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
     """Row weights for the Hessian. Clipped rows keep a share that vanishes with the error."""
     u = equations.scaled(u)
     share = jnp.minimum(error, 1) / (16 * jnp.maximum(jnp.abs(u), 1))
-    return weigh(jnp.maximum(equations.loss.unit_curvature(u), share), equations.mass)
+    curvatures = jnp.maximum(equations.loss.unit_curvature(u), share)
+    return weigh(equations.by_side(curvatures, u), equations.mass)
 
 
 class _Attempt(NamedTuple):

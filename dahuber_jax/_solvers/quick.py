@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from .._model.design import Design
-from .._model.equations import Equations, finite_tau, has_enough_rows, second_step
+from .._model.equations import Equations, finite_tau, has_enough_rows, has_enough_tail, second_step
 from .._model.losses import huber
 from .._model.problem import UNCERTIFIED, Flag, Problem, Settings, Solution, Stage, Status
 from .._model.tau import longest_fall
@@ -21,12 +21,14 @@ from .._numerics.whitening import cholesky_basis
 from .._runtime.branches import choose, when
 from .._runtime.folds import fold
 from .._runtime.stragglers import while_loop
+from .secant import Secant
 
 # Limits that 999 in 1,000 heavy-tailed samples stay well within.
 _MEAN_PASSES = 12
 _REGRESSION_STEPS = 60
 # A regression gives up after this many steps that each fail to cut its least error by a fifth.
 _PATIENCE, _PROGRESS = 5, 0.8
+_TAIL_PATIENCE = 16  # With a level, the first steps only bring τ and the fit into range.
 _ROUGH_STEPS = 4  # An exact median is wasted while the residuals still move a lot.
 _GROWTH = 1.5  # Of a τ that clips more than z rows, where Newton's step does not exist.
 _LONGEST_STRIDE = 1.8  # Any step below 2 descends, because no curvature exceeds 1.
@@ -225,6 +227,7 @@ class _Iterate(NamedTuple):
     least_error: Scalar
     stalls: Int[Array, ""]
     steps: Int[Array, ""]
+    secant: Secant | None = None  # With a level, the Gram matrix is far from the Hessian.
 
 
 def _first_iterate(factored: Factored, equations: Equations, y: PerRow) -> tuple[_Iterate, Scalar]:
@@ -245,6 +248,17 @@ def _first_iterate(factored: Factored, equations: Equations, y: PerRow) -> tuple
     return _Iterate(theta, tau, zero, far, zero, far, none, none), length
 
 
+def _first_tail_iterate(
+    factored: Factored, equations: Equations, y: PerRow
+) -> tuple[_Iterate, Scalar]:
+    """`_first_iterate`, as for the mean of y. A quantile starts with most rows in its band."""
+    z = len(factored.basis) + jnp.log(equations.n) if equations.has_band else equations.z
+    plain = dataclasses.replace(equations, expectile_level=None, quantile_level=None, z=z)
+    first, length = _first_iterate(factored, plain, y)
+    tau = first.tau * jnp.sqrt(z / equations.n) if equations.has_band else first.tau
+    return first._replace(tau=tau, secant=Secant.first(first.theta)), length
+
+
 def quick_regression(problem: Problem, settings: Settings, factored: Factored) -> Solution:
     """From least squares, alternate τ with steps preconditioned by the design's Gram matrix.
 
@@ -258,10 +272,15 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
     size = zero + design.width - int(settings.penalized or not settings.fit_intercept)
     equations = Equations.of(problem, settings, size)
     limit = jnp.minimum(problem.iteration_limit(_REGRESSION_STEPS), _REGRESSION_STEPS)
-    first, length = _first_iterate(factored._replace(design=design), equations, y)
+    start, patience, is_sound = _first_iterate, _PATIENCE, factored.is_sound
+    if problem.level is not None:
+        start, patience = _first_tail_iterate, _TAIL_PATIENCE
+        is_sound &= has_enough_tail(problem, settings)
+    first, length = start(factored._replace(design=design), equations, y)
 
-    filler = None
-    if problem.is_unweighted:  # Filler whose residual is 0 adds to no score, so needs no counts.
+    filler, is_quantile = None, equations.quantile_level is not None
+    if problem.is_unweighted and not is_quantile:
+        # Filler whose residual is 0 adds to no score, so needs no counts.
         filler, equations = equations.counts, dataclasses.replace(equations, counts=None)
 
     def step(at: _Iterate) -> _Iterate:
@@ -280,29 +299,40 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
         gradient = dot(design.pull(scores), basis)
         error = jnp.maximum(norm(gradient) / score_norm, tau_error)
 
-        stride = jnp.minimum(n / total(equations.curvatures(u)), _LONGEST_STRIDE)
-        move = jnp.where(error <= problem.tolerance, 0, tau * stride * dot(basis, gradient))
+        stride, secant = n / total(equations.curvatures(u)), at.secant
+        rms = tau * score_norm / jnp.sqrt(n)
+        if secant is None:
+            move = tau * jnp.minimum(stride, _LONGEST_STRIDE) * dot(basis, gradient)
+        else:
+            stride = jnp.minimum(stride, n)
+            # A quantile's scores are shares, where an expectile's are residuals in units of τ.
+            pull, stride_now = (gradient, tau * stride) if is_quantile else (tau * gradient, stride)
+            longest = tau * jnp.sqrt(n) if is_quantile else 4 * tau * score_norm
+            secant = secant.stepped(pull, stride_now, longest, tau > 0.5 * at.tau)
+            move, rms = dot(basis, secant.step), rms * stride
+        move = jnp.where(error <= problem.tolerance, 0, move)
         improved = error < _PROGRESS * at.least_error
         return _Iterate(
             theta=at.theta + move,
             tau=tau,
             median=median - dot(factored.mean_row, move),
             error=error,
-            rms=tau * score_norm / jnp.sqrt(n),
+            rms=rms,
             least_error=jnp.where(improved, error, at.least_error),
             stalls=jnp.where(improved, 0, at.stalls + 1),
             steps=at.steps + 1,
+            secant=secant,
         )
 
     def continues(at: _Iterate) -> Flag:
-        is_hopeful = factored.is_sound & (at.stalls < _PATIENCE) & (at.steps < limit)
+        is_hopeful = is_sound & (at.stalls < patience) & (at.steps < limit)
         return is_hopeful & (at.error > problem.tolerance)
 
     end = while_loop(continues, step, first, settings.policy)
     status = _status(problem, end.error, norm(end.theta * factored.column_rms), origin, end.rms)
     tau = end.tau if problem.tau is None else problem.tau
     slopes = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps)
-    slopes = _unless_constant(slopes, problem, origin, (length == 0) & factored.is_sound)
+    slopes = _unless_constant(slopes, problem, origin, (length == 0) & is_sound)
     second = None
     if settings.two_step:
         second = quick_mean(second_step(problem, y - design.fitted(slopes.theta)), settings)
