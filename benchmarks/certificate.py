@@ -103,17 +103,32 @@ def penalty_slopes(kind, penalty, factor, s, coef):
     return level * SLOPES[kind](s * np.abs(coef) / np.where(level > 0, level, np.inf))
 
 
+def _triangular_cdf(u):
+    u = np.clip(u, -1, 1)
+    return np.where(u < 0, (1 + u) ** 2 / 2, 1 - (1 - u) ** 2 / 2)
+
+
 def equation_errors(
     X, y, w, intercept, coef, tau, *, z=None, by_mad=False, score=SCORES["huber"],
     fit_intercept=True, penalty=None, penalty_factor=1.0, ridge=0.0, standardize=True,
-    kind="l1", relative=False, eps=2.0**-52,
+    kind="l1", relative=False, eps=2.0**-52, expectile=None, quantile=None, added_noise=0.0,
 ):  # fmt: skip
-    """How far a fit is from its equations. With neither `z` nor `by_mad`, τ is fixed."""
+    """How far a fit is from its equations. With neither `z` nor `by_mad`, τ is fixed.
+
+    `expectile` or `quantile` is the level of such a fit.
+    """
     r, noise = residuals(X, y, intercept, coef, eps)
+    noise = noise + added_noise
+    if expectile is not None:
+        # Within rounding of 0, a residual may lie on either side.
+        a, most = (
+            2 * np.abs(expectile[:, None] - side) for side in (r < 0, expectile[:, None] < 0.5)
+        )
+        r, noise = a * r, np.where(np.abs(r) <= noise, most, a) * noise
     c = 1.0 * (w > 0) if relative else w
     r, noise = (w * r, w * noise) if relative else (r, noise)
     u, n = r / tau[:, None], w.sum(-1)
-    psi = score(u)
+    psi = score(u) if quantile is None else quantile[:, None] - _triangular_cdf(-u)
     length = np.maximum(_norm(psi, c), 1e-300)
     blur = np.where(np.abs(r) <= 2 * tau[:, None] + 4 * noise, noise / tau[:, None], 0)
     floor = 4 * _norm(np.minimum(blur, 1), c) / length
@@ -136,29 +151,45 @@ def equation_errors(
     if by_mad:
         tau_error = np.abs(MAD_TO_TAU * mad(r, w) / tau - 1)
         floor = np.maximum(floor, 8 * blur.max(-1))
+    elif z is not None and quantile is not None:
+        tau_error = np.abs((np.sum(c * np.maximum(1 - u**2, 0), axis=-1) + 1) / (z + 1) - 1)
+        floor = np.maximum(floor, np.sum(c * np.minimum(blur, 1), axis=-1) / z / 2)
     elif z is not None:
         tau_error = np.abs(np.sum(c * np.minimum(np.abs(u), 1) ** 2, axis=-1) / z - 1)
     return Errors(score_error, tau_error, score_floor, 4 * floor)
 
 
-def zero_scale_holds(X, y, w, intercept, coef, *, z, by_mad, is_huber, fit_intercept, eps):
-    """Whether the fit minimises Σ|r| and leaves too few nonzero residuals for a positive τ."""
+def zero_scale_holds(
+    X, y, w, intercept, coef, *, z, by_mad, is_huber, fit_intercept, eps, quantile=None,
+    added_noise=0.0,
+):  # fmt: skip
+    """Whether the fit minimises Σ|r| and leaves too few nonzero residuals for a positive τ.
+
+    A quantile's must minimise the check loss, with z or more ties.
+    """
     from scipy.optimize import linprog
 
     r, noise = residuals(X, y, intercept, coef, eps)
-    n = w.sum(-1)
+    n, noise = w.sum(-1), noise + added_noise
+    lean = 0 * n[:, None] if quantile is None else 2 * quantile[:, None] - 1
     finest = np.min(np.where((y != 0) & (w > 0), np.abs(y), np.inf), axis=-1, keepdims=True)
     typical = np.sum(w * noise, axis=-1, keepdims=True) / n[:, None]
     blur = noise + typical + eps * np.nan_to_num(finest, posinf=0)
-    blur = 64 * blur * (1 if by_mad else np.sqrt(np.maximum(n / z, 1))[:, None])
+    blur = (
+        64
+        * blur
+        * (1 if by_mad or quantile is not None else np.sqrt(np.maximum(n / z, 1))[:, None])
+    )
     signs = np.where(np.abs(r) > blur, np.sign(r), 0)
     untied = np.sum(w * signs**2, axis=-1)
     holds = mad(r, w) <= blur.max(-1) if by_mad else untied <= z
+    if quantile is not None:
+        holds = n - untied >= z * (1 - 1e-3)
 
     # The fit is optimal if scores in [−1, 1] on the tied rows can balance the others' signs.
     Q = _basis(X, w, fit_intercept, eps)[0]
     tied = (np.sqrt(w) * (signs == 0))[..., None] * Q
-    pull = np.einsum("bnp,bn->bp", Q, w * signs)
+    pull = np.einsum("bnp,bn->bp", Q, w * (signs + lean))
     least = np.einsum("bpn,bp->bn", np.linalg.pinv(tied, rcond=1e-9), -pull)
     if is_huber and not by_mad:
         holds &= untied + np.sum(least**2, axis=-1) <= z * 1.15
@@ -166,9 +197,12 @@ def zero_scale_holds(X, y, w, intercept, coef, *, z, by_mad, is_huber, fit_inter
     for i in np.flatnonzero(holds & ~(balanced & np.all(least**2 <= w + 1e-9, axis=-1))):
         size = np.abs(r[i]).max()
         dual = linprog(
-            -r[i] / size, A_eq=Q[i].T, b_eq=np.zeros(Q.shape[-1]), bounds=np.c_[-w[i], w[i]]
+            -r[i] / size,
+            A_eq=Q[i].T,
+            b_eq=np.zeros(Q.shape[-1]),
+            bounds=w[i, :, None] * (lean[i] + [-1, 1]),
         )
-        gap = np.sum(w[i] * np.abs(r[i])) + size * dual.fun
+        gap = np.sum(w[i] * (np.abs(r[i]) + lean[i] * r[i])) + size * dual.fun
         holds[i] = gap <= np.sum(w[i] * blur[i]) + 1e-7 * size
     return holds
 
@@ -197,6 +231,27 @@ def rare_event_cap(y, counts):
     return np.where((others > 0) & (others < upper[:, -1] / 2), others / 4, np.inf)
 
 
+def _band_rows(n, level, rank):
+    m = np.maximum(n * level * (1 - level), 0.5)
+    return np.minimum(rank + np.minimum(m**0.6 * (rank + np.log(n)) ** 0.4 / 2, m), 0.75 * n)
+
+
+def _shortfall_response(fit, X, y, counts, eps):
+    """q + min(y − q, 0)/level, or its mirror image; the cap on z; and the rounding that q adds."""
+    intercept, level, z = (
+        np.asarray(v, float).reshape(-1) for v in (fit.quantile.intercept, fit.tail_level, fit.z)
+    )
+    coef = np.asarray(fit.quantile.coef, float).reshape(len(y), X.shape[-1])
+    r, noise = residuals(X, y, intercept, coef, eps)
+    sign, share = (-1, level[:, None]) if fit.tail == "lower" else (1, 1 - level[:, None])
+    # A row within rounding of the quantile may count as beyond it or not.
+    doubt = 64 * (noise + np.median(noise, axis=-1, keepdims=True))
+    least, most = (np.sum(counts * (sign * r > bound), axis=-1) / 4 for bound in (doubt, -doubt))
+    cap = np.where((least == 0) | (z <= most * (1 + 1e-5)) & (z >= least * (1 - 1e-5)), z, most)
+    response = y.astype(np.longdouble) - r + np.where(sign * r > 0, r, 0) / share
+    return response, cap, noise * (1 + (sign * r > -doubt) / share)
+
+
 def _stages(fit, X, y, w, z, options):
     """The arguments of `equation_errors` for each step of a fit."""
 
@@ -208,20 +263,31 @@ def _stages(fit, X, y, w, z, options):
     relative = fit.weighting == "weights"
     counts = 1.0 * (w > 0) if relative else w
     rows, cap = counts.sum(-1), rare_event_cap(y, counts)
+    tail = getattr(fit, "method", "").rpartition("_")[2]
+    if tail == "expectile":
+        level = field("tail_level")
+        cap = np.where(level == 0.5, cap, np.minimum(cap, rows * np.minimum(level, 1 - level) / 4))
+    elif tail == "shortfall":
+        y, cap, common["added_noise"] = _shortfall_response(fit, X, y, counts, eps)
     log_n = np.minimum(np.log(n), cap) if z is None else np.broadcast_to(z, n.shape)
     of_mean = {"z": log_n, "relative": relative}
     if not hasattr(fit, "coef"):
         rule = {} if fit.tau_is_fixed else of_mean
         return [((X, y, w, field("mean"), X[:, 0], field("tau")), common | rule)]
 
-    coef, first = field("coef", -1), common | options | {"fit_intercept": fit.fit_intercept}
+    coef, first = (
+        field("coef", X.shape[-1]),
+        common | options | {"fit_intercept": fit.fit_intercept},
+    )
     if hasattr(fit, "penalty"):
         first |= {"penalty": field("penalty"), "kind": fit.kind}
+    if tail in ("expectile", "quantile"):
+        first[tail] = field("tail_level")
     if fit.tau_is_fixed:
         pass
     elif fit.method == "two_step":
         first["by_mad"] = True
-    elif z is not None:
+    elif z is not None or not (X.shape[-1] or tail == "quantile"):
         first["z"] = log_n
     elif "penalty" in first:
         log_nd = np.log(n * np.maximum((_standardized(X, w, True)[2] > 0).sum(-1), 1))
@@ -233,9 +299,11 @@ def _stages(fit, X, y, w, z, options):
         ranks = np.clip(np.arange(X.shape[-1] + 2), least[:, None], most[:, None])
         choices = np.minimum(ranks + np.log(n)[:, None], (rows[:, None] - ranks) / 2)
         choices = np.minimum(choices, cap[:, None])
+        if tail == "quantile":
+            choices = _band_rows(n[:, None], field("tail_level", 1), ranks)
         nearest = np.argmin(np.abs(choices - field("z", 1)), axis=-1)
         first["z"] = choices[np.arange(len(n)), nearest]
-    first["relative"] = relative and "z" in first
+    first["relative"] = relative and "z" in first and tail != "quantile"
     stages = [((X, y, w, field("first_intercept"), coef, field("tau")), first)]
     if fit.method == "two_step":
         stages.append(
@@ -266,6 +334,8 @@ def certified(fit, X, y, weights=None, z=None, tol=None, **options):
     status = np.reshape(fit.status, -1)
     stages = _stages(fit, *_as_batch(fit, X, y, weights), z, options)
     holds, any_zero = status < MAX_ITER, np.zeros(len(status), bool)
+    if hasattr(fit, "quantile"):
+        holds &= certified(fit.quantile, X, y, weights, tol=tol)
     with np.errstate(all="ignore"):
         stages[1:] = [_mean_of_residuals(*args, **kwargs) for args, kwargs in stages[1:]]
         for args, kwargs in stages:
@@ -292,5 +362,6 @@ def _zero_scale_stage(args, kwargs, rows):
     return zero_scale_holds(
         X, y.astype(float), w, intercept, coef, z=z, by_mad=kwargs.get("by_mad", False),
         is_huber=kwargs["score"] is SCORES["huber"],
+        **{name: kwargs[name][rows] for name in ("quantile", "added_noise") if name in kwargs},
         fit_intercept=kwargs.get("fit_intercept", True), eps=kwargs["eps"],
     )  # fmt: skip

@@ -21,17 +21,24 @@ PENALIZED = {
     "scad_two_step": {"kind": "scad", "method": "two_step"},
     "mcp_one_step": {"kind": "mcp"},
 }
-ESTIMATORS = ("mean", "one_step", "two_step", *PENALIZED)
+TAILS = {
+    "expectile": dh.expectile_regression,
+    "quantile": dh.quantile_regression,
+    "shortfall": dh.shortfall_regression,
+}
+ESTIMATORS = ("mean", "one_step", "two_step", *PENALIZED, *TAILS)
+TAIL_SHAPES = [(12, 0), (12, 1), (40, 3), (150, 0), (150, 6)]
 LASSO_SHAPES = [(2, 2), (12, 3), (20, 30), (60, 8), (40, 120)]
 # The share of the problems that each gets, and its shapes, (n, d).
 PLAN = {
-    "mean": (0.28, [(2, 0), (3, 0), (7, 0), (30, 0), (200, 0)]),
-    "one_step": (0.275, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
-    "two_step": (0.275, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
+    "mean": (0.25, [(2, 0), (3, 0), (7, 0), (30, 0), (200, 0)]),
+    "one_step": (0.245, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
+    "two_step": (0.245, [(3, 1), (8, 2), (20, 9), (40, 3), (150, 6)]),
     "lasso_one_step": (0.075, LASSO_SHAPES),
     "lasso_two_step": (0.075, LASSO_SHAPES),
     "scad_two_step": (0.01, LASSO_SHAPES),
     "mcp_one_step": (0.01, LASSO_SHAPES),
+    **dict.fromkeys(TAILS, (0.03, TAIL_SHAPES)),
 }
 
 
@@ -119,6 +126,19 @@ def draw(rng, count, n, d, dtype):
     return (X * units).astype(dtype), (y * scale).astype(dtype), scale
 
 
+def fit_tail(rng, estimator, X, y, options):
+    """At levels from the most extreme that each problem allows to ½, in either tail."""
+    counts = options.get("counts", options.get("weights", np.ones_like(y)) > 0)
+    least = (2 if X is None else X.shape[-1] + 2) / counts.sum(-1, dtype=float)
+    share = least * (0.5 / least) ** np.clip(rng.uniform(-0.1, 1.1, len(y)), 0, 1)
+    is_upper = rng.random(() if estimator == "shortfall" else len(y)) < 0.5
+    if estimator == "shortfall":
+        options = options | {"tail": "upper" if is_upper else "lower"}
+    if estimator == "quantile":
+        options = {name: value for name, value in options.items() if name != "loss"}
+    return TAILS[estimator](X, y, np.where(is_upper, 1 - share, share), **options)
+
+
 def run_cell(rng, estimator, loss, dtype, shape, weighting, count):
     """Fit `count` problems. Gives the fit, whether each claim holds, and the inputs."""
     n, d = shape
@@ -126,11 +146,15 @@ def run_cell(rng, estimator, loss, dtype, shape, weighting, count):
     is_lasso = estimator in PENALIZED
     options, weights = {"loss": loss}, None
     if weighting:
-        weights = WEIGHTINGS[weighting](rng, count, n, 2 if is_lasso else d + 2).astype(dtype)
+        least = 2 if is_lasso else (d + 2) * (1 + (estimator in TAILS))
+        weights = WEIGHTINGS[weighting](rng, count, n, least).astype(dtype)
         options[weighting] = weights
     with warnings.catch_warnings(action="ignore", category=dh.FitWarning):
         if estimator == "mean":
             X, fit = None, dh.huber_mean(y, axis=-1, **options)
+        elif estimator in TAILS:
+            X = X if d else None
+            fit = fit_tail(rng, estimator, X, y, options)
         elif is_lasso:
             penalty = scale[:, 0] * 10 ** rng.uniform(-2, 0.5, count)
             fit = dh.huber_lasso(X, y, penalty, **PENALIZED[estimator], **options)

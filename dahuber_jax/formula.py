@@ -27,13 +27,24 @@ from formulaic.transforms import TRANSFORMS
 from formulaic.utils.context import capture_context
 from jaxtyping import Bool
 
-from ._estimators import lasso, regression
+from ._estimators import lasso, regression, tails
 from ._estimators.fits import STATIC
 from ._inputs.frames import as_frame, is_table
 from ._inputs.pairing import aligned, per_row
 from ._runtime.precision import AnyArray
 
-__all__ = ["Formula", "LassoFit", "RegressionFit", "huber_lasso", "huber_regression"]
+__all__ = [
+    "Formula",
+    "LassoFit",
+    "RegressionFit",
+    "ShortfallFit",
+    "TailFit",
+    "expectile_regression",
+    "huber_lasso",
+    "huber_regression",
+    "quantile_regression",
+    "shortfall_regression",
+]
 
 Rows = Bool[np.ndarray, " n"]
 
@@ -168,6 +179,22 @@ class LassoFit(_TakesFrames, lasso.LassoFit):
     formula: Formula | None = dataclasses.field(metadata=STATIC, kw_only=True)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TailFit(_TakesFrames, tails.TailFit):
+    """An expectile or a quantile that knows its `formula`."""
+
+    formula: Formula | None = dataclasses.field(metadata=STATIC, kw_only=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ShortfallFit(_TakesFrames, tails.ShortfallFit):
+    """An expected shortfall that knows its `formula`, as its `quantile` does."""
+
+    formula: Formula | None = dataclasses.field(metadata=STATIC, kw_only=True)
+
+
 def _fitted(
     estimator: Callable[..., regression.RegressionFit],
     text: str,
@@ -196,7 +223,7 @@ def _fitted(
     if arrays["y"].shape[1] != 1:
         raise ValueError(f"The response must be one column of numbers, not {list(arrays['y'])}.")
     if not arrays["X"].shape[1]:
-        raise ValueError("The formula has no predictors. Use `huber_mean`.")
+        raise ValueError("The formula has no predictors. Use `huber_mean`, or X=None for a tail.")
 
     intercept = "Intercept" in spec.rhs.column_names
     fit = estimator(**arrays, **options, fit_intercept=intercept, nan_policy="omit")
@@ -230,3 +257,23 @@ def huber_lasso(formula: str, data: Any, penalty: Any = None, **options: Any) ->
     """`dahuber_jax.huber_lasso` from a formula. The arguments are as in `huber_regression`."""
     scope, options["penalty"] = capture_context(1) or {}, penalty
     return LassoFit(**_fitted(lasso.huber_lasso, formula, data, scope, options))
+
+
+def expectile_regression(formula: str, data: Any, level: Any, **options: Any) -> TailFit:
+    """`dahuber_jax.expectile_regression` from a formula, as in `huber_regression`."""
+    scope, options["level"] = capture_context(1) or {}, level
+    return TailFit(**_fitted(tails.expectile_regression, formula, data, scope, options))
+
+
+def quantile_regression(formula: str, data: Any, level: Any, **options: Any) -> TailFit:
+    """`dahuber_jax.quantile_regression` from a formula, as in `huber_regression`."""
+    scope, options["level"] = capture_context(1) or {}, level
+    return TailFit(**_fitted(tails.quantile_regression, formula, data, scope, options))
+
+
+def shortfall_regression(formula: str, data: Any, level: Any, **options: Any) -> ShortfallFit:
+    """`dahuber_jax.shortfall_regression` from a formula, as in `huber_regression`."""
+    scope, options["level"] = capture_context(1) or {}, level
+    fields = _fitted(tails.shortfall_regression, formula, data, scope, options)
+    fields["quantile"] = TailFit(**vars(fields["quantile"]), formula=fields["formula"])
+    return ShortfallFit(**fields)

@@ -15,7 +15,7 @@ from .._inputs.weights import observation_count
 from .._model.equations import quantile_step
 from .._model.losses import Loss, huber
 from .._model.problem import Problem, Settings, Solution, Status
-from .._model.tails import CHECK_LOSS, excesses, leaves_enough, side_scales, tail_rows, tail_share
+from .._model.tails import CHECK_LOSS, excesses, leaves_enough, tail_rows, tail_share
 from .._runtime.precision import AnyArray, is_traced, namespace
 from .._solvers.catalog import linear_task
 from .dispatch import solve
@@ -49,10 +49,12 @@ class TailFit(RegressionFit):
         X = self.center[..., None, :] if problem.X is None else problem.X
         return super().residuals(problem._replace(X=X))
 
-    def scaled(self, r: AnyArray) -> AnyArray:
-        """What ±τ clips, from the residuals."""
-        level = self.tail_level[..., None]
-        return r * side_scales(r, level) if self.method == "expectile" else r
+    @property
+    def title(self) -> str:
+        """What is estimated, in words."""
+        name = f"{self.method.replace('_', ' ')}{' regression' * bool(self.coef.shape[-1])}"
+        levels = ", ".join(f"{level:.6g}" for level in np.unique(self.tail_level))
+        return f"{name.capitalize()} at level {levels}"
 
     def posed(self, problem: Problem) -> Problem:
         return super().posed(problem)._replace(level=self.tail_level)
@@ -103,9 +105,9 @@ def _check_tail(problem: Problem, settings: Settings) -> None:
         least = (p + 1) / n
         remedy = f"a level from {least:.3g} to {1 - least:.3g}, " if least < 0.5 else ""
         raise ValueError(
-            f"`level`={short[0]:g} leaves {tail_rows(np.asarray(n), short[0]):.3g} of the {n:g} rows "
-            f"in the tail, but {p} coefficient{'s need' if p > 1 else ' needs'} at least {p + 1} "
-            f"there. Use {remedy}more rows or fewer columns."
+            f"`level`={short[0]:g} leaves {tail_rows(np.asarray(n), short[0]):.3g} of the {n:g} "
+            f"rows in the tail, but {p} coefficient{'s need' if p > 1 else ' needs'} at least "
+            f"{p + 1} there. Use {remedy}more rows or fewer columns."
         )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._model.problem import Flag, PerRow, Scalar, Status
+from .._model.tails import SHORTFALL_SIGNS, tail_share
 from .._numerics.rows import dot, total, weigh
 from .control import rarely
 from .fitted import Fitted, Rows
@@ -39,7 +40,8 @@ def belongs(fitted: Fitted) -> Flag:
     """Whether the equations hold, to the fit's tolerance and the data's rounding.
 
     They are each step's score equations, but for penalised slopes, and C(τ) = z where τ solves
-    that. At zero scale, at most z residuals are nonzero. A fit that did not converge passes.
+    that. At zero scale, at most z residuals are nonzero; for a quantile, about z or more are 0.
+    A fit that did not converge passes.
     """
     line, xp, steps = fitted.line, fitted.xp, range(len(fitted.line.taus))
     eps = max(fitted.model.eps, float(np.finfo(line.z.dtype).eps))
@@ -71,6 +73,8 @@ def belongs(fitted: Fitted) -> Flag:
     def with_rounding() -> Flag:
         blurs = fitted.reduce(lambda rows: [_blur(fitted, rows, s, eps, n) for s in steps])
         verdict = xp.stack([holds(*step) for step in enumerate(blurs)]).all()
+        if window := fitted.window:
+            return verdict & ((line.taus[0] > 0) | (window.within_band >= line.z / 2))
         if not fitted.solves_for_z(steps[-1]):
             return verdict
 
@@ -89,7 +93,12 @@ def belongs(fitted: Fitted) -> Flag:
 def _rounding(fitted: Fitted, rows: Rows, eps: float) -> PerRow:
     """How much of each residual may be rounding."""
     line, slopes, xp = fitted.line, abs(fitted.line.coef), fitted.xp
-    offsets = xp.abs(line.levels[0]) + xp.sum(slopes * xp.abs(line.center))
+    level = xp.abs(line.levels[0])
+    if (tail := line.tail) and tail.gap is not None and tail.gap_coef is not None:
+        # A shortfall's excesses magnify the rounding of its quantile.
+        share = tail_share(tail.level, SHORTFALL_SIGNS[fitted.model.method])
+        level, slopes = (level + abs(tail.gap)) / share, (slopes + abs(tail.gap_coef)) / share
+    offsets = level + xp.sum(slopes * xp.abs(line.center))
     terms = dot(fitted.for_columns(slopes) * fitted.scales, xp.abs(rows.design))
     return _ULPS * eps * (xp.abs(rows.residuals[-1]) + terms + offsets)
 
@@ -116,6 +125,8 @@ def _blur(fitted: Fitted, rows: Rows, step: int, eps: float, n: Scalar) -> _Blur
     # Far beyond τ a score is flat, so there rounding changes it little.
     blur = in_memory(weigh(rounding, rows.weights) / xp.maximum(u / 2, 1), fitted.model.policy)
     relative = xp.minimum(blur * (1 / fitted.line.taus[step]), 1)
+    if fitted.window:  # These scores are in units of the window, and not of τ.
+        blur = xp.where(u <= 2 + rounding / fitted.window.band, relative * fitted.window.width, 0)
     return _Blur(
         total(xp.minimum(blur * (1 / fitted.unit), _ALL_BLUR) ** 2, rows.counts),
         total(relative * (2 * xp.minimum(u, 1) + relative), rows.counts),

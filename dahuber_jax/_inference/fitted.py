@@ -15,12 +15,14 @@ from jaxtyping import Array, Float
 
 from .._model.losses import Loss, clip, huber
 from .._model.problem import PerRow, Problem, Scalar
+from .._model.tails import SHORTFALL_SIGNS, side_scales, tail_share
 from .._numerics.rows import dot, reduce_rows, weigh
 from .._runtime.policy import LARGE, PORTABLE, Policy
 from .._runtime.precision import namespace
 from .control import constant
 from .layout import centered_columns, in_memory
 from .skewness import RESTORED
+from .tails import Tail, Window
 
 T = TypeVar("T")
 
@@ -48,12 +50,17 @@ class Model(NamedTuple):
     penalized: bool
     truncated: bool
     eps: float
+    method: str
     is_quick: bool = False
     policy: Policy = PORTABLE
 
     @property
     def is_shrunk(self) -> bool:
         return self.penalized or self.truncated
+
+    def solves_for_z(self, step: int) -> bool:
+        """Whether this step's τ solves C(τ) = z. Then it clips the weighted residuals."""
+        return step == 1 or not (self.tau_is_fixed or self.two_step or self.method == "quantile")
 
 
 class Line(NamedTuple):
@@ -73,6 +80,7 @@ class Line(NamedTuple):
     status: Scalar
     tol: Scalar | None
     origins: tuple[Float[Array, " d"] | None, Scalar | None] = (None, None)
+    tail: Tail | None = None
 
     def from_origins(self) -> tuple[Float[Array, " d"], tuple[Scalar, ...]]:
         """`center` and `levels`, as the data that the program holds has them."""
@@ -125,6 +133,7 @@ class Fitted:
         scales, unit: the largest entry of each row of the design, and the largest restored
             residual. `Rows` has the design and the scores in these units, so sums stay in range.
         whole: all the rows, unless they are so many that each pass works them out block by block.
+        window: for a quantile.
     """
 
     model: Model
@@ -135,12 +144,15 @@ class Fitted:
     scales: Float[Array, " p"]
     unit: Scalar
     whole: Rows | None = None
+    window: Window | None = None
 
     @staticmethod
     def of(model: Model, line: Line, problem: Problem) -> "Fitted":
         xp = namespace(problem.y)
         ones = xp.ones_like(line.estimates), xp.ones_like(line.z)
         raw = Fitted(model, *constant((line, problem)), line, problem, *ones)
+        if model.method == "quantile":
+            raw = dataclasses.replace(raw, window=raw._window())
         if model.policy.in_kernel or is_small(len(problem.y), raw.width):
             raw = dataclasses.replace(raw, whole=raw._rows(raw.problem))
 
@@ -172,13 +184,19 @@ class Fitted:
             return identity
         return self.xp.vstack([identity[0] - self.for_columns(self.line.center), identity[1:]])
 
+    @property
+    def telling_share(self) -> Scalar | None:
+        """The share of the rows that a variance is in effect estimated from, unless it is all."""
+        if (sign := SHORTFALL_SIGNS.get(self.model.method)) and self.line.tail:
+            return tail_share(self.line.tail.level, sign)
+        return self.window.share if self.window else None
+
     def for_columns(self, values: Float[Array, " d"]) -> Float[Array, " p"]:
         """A value for each column of X, after a 0 for any intercept."""
         return self.xp.concatenate([np.zeros(int(self.model.intercept), values.dtype), values])
 
     def solves_for_z(self, step: int) -> bool:
-        """Whether this step's τ solves C(τ) = z. Then it clips the weighted residuals."""
-        return step == 1 or not (self.model.tau_is_fixed or self.model.two_step)
+        return self.model.solves_for_z(step)
 
     def all_rows(self) -> Rows:
         return self.whole or self._in_units(self._rows(self.problem))
@@ -204,8 +222,7 @@ class Fitted:
         """Never read: its size, about that of a pass's temporaries, sets the length of a block."""
         return jnp.zeros((len(self.problem.y), _TEMPORARIES * self.width), bool)
 
-    def _rows(self, part: Problem) -> Rows:
-        """The rows of `problem`, or of a block of it, in the data's own units."""
+    def _unscored(self, part: Problem) -> Rows:
         (center, levels), policy = self.line.from_origins(), self.model.policy
         counts, xp = part.observed_counts, self.xp
         if counts is None:  # XLA would spend seconds on summing a constant while it compiles.
@@ -217,14 +234,41 @@ class Fitted:
             slopes_part = dot(self.line.coef, columns)
         ones = (counts > 0).astype(counts.dtype)[None][: self.model.intercept]
         residuals = [xp.where(counts > 0, part.y - level, 0) - slopes_part for level in levels]
+        if (sign := SHORTFALL_SIGNS.get(self.model.method)) and self.line.tail:
+            excess = self.line.tail.excess_residuals(residuals[0], columns, sign)
+            residuals = [xp.where(counts > 0, excess, 0)]
         design, residuals, counts = in_memory(
             (xp.vstack([ones, columns]), residuals, counts), policy
         )
-        scores = tuple(self._scores(r, part.weights, step) for step, r in enumerate(residuals))
-        return Rows(design, tuple(residuals), scores, counts, part.weights)
+        return Rows(design, tuple(residuals), (), counts, part.weights)
 
-    def _scores(self, r: PerRow, weights: PerRow | None, step: int) -> Scores:
+    def _window(self) -> Window:
+        rows, line = self._unscored(self.problem), self.line
+        assert line.tail is not None
+        sizes = abs(line.levels[0]) + dot(self.for_columns(abs(line.coef)), abs(rows.design))
+        mass, eps = weigh(rows.counts, rows.weights), self.model.eps
+        return Window.of(
+            rows.design, rows.residuals[0], mass, sizes, line.taus[0], line.tail.level, eps
+        )
+
+    def _rows(self, part: Problem) -> Rows:
+        """The rows of `problem`, or of a block of it, in the data's own units."""
+        rows, tail, sides = self._unscored(part), self.line.tail, None
+        r, weights = rows.residuals[0], rows.weights
+        if tail and self.window:
+            kept = weigh(self.window.scores(r, self.line.taus[0], tail.level), weights)
+            curvature = weigh(self.window.densities(r, rows.design), weights)
+            return rows._replace(scores=(Scores(kept, kept, curvature),))
+        if tail and self.model.method == "expectile":
+            sides = side_scales(r, tail.level)
+            rows = rows._replace(weights=weigh(sides, weights))
+        scores = (self._scores(r, weights, sides, step) for step, r in enumerate(rows.residuals))
+        return rows._replace(scores=tuple(scores))
+
+    def _scores(self, r: PerRow, weights: PerRow | None, sides: PerRow | None, step: int) -> Scores:
         inner, outer = (weights, None) if self.solves_for_z(step) else (None, weights)
+        if sides is not None:
+            inner, weights = weigh(sides, inner), weigh(sides, weights)
         r, loss, tau = weigh(r, inner), self.model.loss, self.line.taus[step]
         xp = self.xp
         tau = xp.where(tau == 0, np.inf, tau)

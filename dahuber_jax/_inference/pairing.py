@@ -12,8 +12,9 @@ from .._estimators.dispatch import for_each_replication, in_numpy
 from .._estimators.lasso import LassoPath
 from .._estimators.mean import MeanFit
 from .._estimators.regression import RegressionFit
+from .._estimators.tails import ShortfallFit, TailFit
 from .._inputs.arrays import for_reading
-from .._inputs.data import Axis, regression_problem, sample_problem, with_groups
+from .._inputs.data import Axis, sample_problem, tail_problem, with_groups
 from .._inputs.narrowing import narrowed
 from .._inputs.pairing import in_column_order
 from .._model.problem import Flag, Problem
@@ -24,6 +25,7 @@ from .dependence import Dependence
 from .fitted import Fitted, Line, Model, is_small
 from .results import Labels
 from .sampling import with_dependence
+from .tails import Tail
 
 T = TypeVar("T")
 SingleFit = MeanFit | RegressionFit
@@ -58,7 +60,10 @@ def line_of(fit: SingleFit) -> Line:
         estimates, coef, center = fit.estimates, fit.coef, fit.center
         steps = slice(1 + fit.settings.two_step)
         levels, taus = (fit.first_level, fit.level)[steps], (fit.tau, fit.intercept_tau)[steps]
-    return Line(estimates, coef, center, levels, taus, fit.z, fit.status, fit.tol)
+    tail = Tail(fit.tail_level) if isinstance(fit, TailFit) else None
+    if isinstance(fit, ShortfallFit):
+        tail = Tail(fit.tail_level, fit.quantile.level - fit.level, fit.quantile.coef - coef)
+    return Line(estimates, coef, center, levels, taus, fit.z, fit.status, fit.tol, tail=tail)
 
 
 class _Static(NamedTuple):
@@ -105,7 +110,8 @@ def _problem(fit: SingleFit, X: Any, y: Any, axis: Axis, weights: Any, counts: A
         weights, counts = None, weights  # The fit knows what they meant.
     if isinstance(fit, MeanFit):
         return sample_problem(X, axis, weights, counts, "omit")
-    problem = regression_problem(in_column_order(X, fit.feature_names), y, weights, counts, "omit")
+    X = None if X is None else in_column_order(X, fit.feature_names)
+    problem = tail_problem(X, y, weights, counts, "omit")
     if problem.size[1] != fit.coef.shape[-1]:
         raise ValueError(
             f"`X` has {problem.size[1]} columns, but the fit has {fit.coef.shape[-1]}."
@@ -156,6 +162,8 @@ class Pair(NamedTuple):
                 f"{type(fit).__name__}. Take `.at(index)` of a path, or `.fit` of a "
                 "cross-validation."
             )
+        if y is None and isinstance(fit, TailFit) and not fit.coef.shape[-1]:
+            X, y = None, X  # One sample may come first, as a mean's does.
         if y is None and (formula := getattr(fit, "formula", None)):
             given = formula.arrays(
                 X, weights=weights, counts=counts, groups=groups, cluster=cluster
@@ -184,6 +192,7 @@ class Pair(NamedTuple):
             settings.penalized,
             truncated=fit.loss is None,
             eps=float(np.finfo(fit.tau.dtype).eps),
+            method=settings.method,
         )
 
     @property

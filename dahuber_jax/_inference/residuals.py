@@ -6,7 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from .._estimators.tails import ShortfallFit, TailFit
 from .._model.problem import Problem
+from .._model.tails import side_scales
 from .pairing import Pair
 
 _TIE = 64  # At zero scale, a residual within this many units in the last place is a tie.
@@ -47,8 +49,12 @@ class Residuals(NamedTuple):
                 r = jax.tree.map(lambda leaf: leaf[groups.codes], fit).residuals(alone)[:, 0]
             r = r[rows].astype(np.float64)
             fitted, tau = data.y[rows] - r, fit.tau.reshape(-1)[codes]
+            if isinstance(fit, ShortfallFit) and groups is None:  # Its r are not those of y.
+                fitted = data.y[rows] - TailFit.residuals(fit, data)[rows]
 
-        is_weighted = data.weights is not None and not (fit.tau_is_fixed or fit.settings.two_step)
+        if isinstance(fit, TailFit) and fit.method == "expectile":
+            r *= side_scales(r, fit.tail_level.reshape(-1)[codes])
+        is_weighted = data.weights is not None and pair.model.solves_for_z(0)
         if is_weighted:  # At Kish's scale, within each group.
             weights = data.weights[rows] / np.float64(data.weights.max())
             r *= (

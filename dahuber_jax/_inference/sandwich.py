@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._model.tails import SHORTFALL_SIGNS
 from .._numerics.rows import cross_product, dot
 from .control import each
 from .dependence import Independent
@@ -38,10 +39,32 @@ class _Sums(NamedTuple):
     absolute_effect_cubes: PerContrast
 
 
-def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
+def _restored_share(units: Independent, loadings: Loadings) -> PerContrast | None:
+    """For a shortfall, how much of the clipped parts each contrast restores.
+
+    They all lie in one tail, so they bias a contrast only as far as the large residuals pull it one
+    way: wholly for a level, and little for most slopes. Restoring all made the slopes' intervals
+    40% wider on t(2.5) noise.
+    """
+    fitted = units.terms.fitted
+    if fitted.model.method not in SHORTFALL_SIGNS:
+        return None
+
+    def sums(rows: RowTerms) -> tuple[PerContrast, PerContrast]:
+        (pull,), sizes = units.terms.pulls(loadings, rows), rows.counts * rows.steps[0].score ** 2
+        return dot(pull, sizes), dot(abs(pull), sizes)
+
+    net, gross = units.reduce(sums)
+    return (net / fitted.xp.where(gross > 0, gross, 1)) ** 2
+
+
+def _sums(
+    units: Independent, loadings: Loadings, rows: RowTerms, restored_share: PerContrast | None
+) -> _Sums:
     pulls, xp = units.terms.pulls(loadings, rows), units.xp
     plain, kept = units.unit_terms(loadings, pulls, rows)
     clipped = pulls[-1] * (rows.clipped * rows.unclipped_pull)[None, :]
+    clipped = clipped if restored_share is None else clipped * restored_share[:, None]
     down, up = xp.minimum(clipped, 0), xp.maximum(clipped, 0)
     # At zero scale the scores are the whole residuals already.
     is_collapsed = units.terms.fitted.line.taus[-1] == 0
@@ -65,7 +88,8 @@ def _sums(units: Independent, loadings: Loadings, rows: RowTerms) -> _Sums:
 
 
 def _spread(units: Independent, loadings: Loadings) -> Spread:
-    sums = units.reduce(lambda rows: _sums(units, loadings, rows))
+    share = _restored_share(units, loadings)
+    sums = units.reduce(lambda rows: _sums(units, loadings, rows, share))
     size, variance, xp = loadings.size, sums.restored_variance, units.xp
     most = xp.maximum(abs(sums.effect_cubes) / sums.absolute_effect_cubes, _BALANCED_SKEWNESS)
     skewness = xp.clip(sums.restored_cubes / variance / xp.sqrt(variance), -most, most)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.rows import cross_product, dot
+from .._numerics.rows import cross_product, dot, weigh
 from .control import each, rarely
 from .terms import ByRow, PerContrast, RowTerms, Terms
 
@@ -41,7 +41,7 @@ def bell_mccaffrey(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> P
         )
         pairs = xp.where(matters, xp.clip(exact, 0, pairs), pairs)
     df = whole**2 / (squares + pairs + borrowed**2 / terms.residual_df)
-    return xp.maximum(xp.fmin(df, terms.residual_df), 1)
+    return xp.maximum(weigh(xp.fmin(df, terms.residual_df), terms.fitted.telling_share), 1)
 
 
 def _sum_over_pairs(terms: Terms, variances_of: Callable[[RowTerms], ByRow]) -> PerContrast:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._estimators.lasso import LassoFit
 from .._estimators.regression import RegressionFit
+from .._estimators.tails import TailFit
 from .._inputs.data import Axis
 from .._model.problem import Status
 from .intervals import inference_on
@@ -108,6 +109,8 @@ def _facts(pair: Pair, residuals: Residuals) -> dict[str, str]:
         "clipped rows": "<0.1%" if 0 < clipped < 0.001 else f"{clipped:.1%}",
         "status": " and ".join(f"{k} " * bool(groups) + name for name, k in statuses.items()),
     }
+    if pair.model.method == "quantile":  # Its τ is a bandwidth, which clips nothing.
+        del facts["loss"], facts["clipped rows"]
     if isinstance(fit, LassoFit):
         facts["penalty"] = f"{fit.penalty:.4g}"
         facts["nonzero slopes"] = str(np.count_nonzero(fit.coef))
@@ -184,7 +187,9 @@ def summary(
             numbers[key] = np.repeat(values[:, None], len(names), axis=1)
 
     title = "Tuning-free mean"
-    if not pair.is_mean:
+    if isinstance(fit, TailFit):
+        title = fit.title
+    elif not pair.is_mean:
         kind = {None: "regression", "l1": "Lasso"}.get(settings.kind, str(settings.kind).upper())
         title = f"Tuning-free Huber {kind}, {settings.method.replace('_', '-')}"
     if settings.two_step:

@@ -137,6 +137,8 @@ class Terms:
         clipped = last.restored - xp.where(self.fitted.line.taus[-1] == 0, 0, last.kept)
         lost_curvature = (1 if rows.weights is None else rows.weights) - last.curvature
         unclipped_pull = 1 / (1 + xp.maximum(lost_curvature, 0) * lengths[-1])
+        if self.fitted.window:  # A quantile clips nothing.
+            unclipped_pull = xp.ones_like(unclipped_pull)
         stored = in_memory((steps, clipped, unclipped_pull, is_exact), self.policy)
         steps, clipped, unclipped_pull, is_exact = stored
         terms = tuple(StepTerms(q, *own) for q, own in zip(whitened, steps, strict=True))

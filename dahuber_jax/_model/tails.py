@@ -1,7 +1,5 @@
 """What a level does to the equations of an expectile, a quantile and an expected shortfall."""
 
-import jax.numpy as jnp
-
 from .._numerics.rows import PerRow, Scalar
 from .._runtime.precision import AnyArray, namespace
 from .losses import smoothed_huber_1
@@ -39,9 +37,10 @@ def band_rows(n: Scalar, level: Scalar, p: Scalar) -> Scalar:
     rows makes the band follow the density at the quantile, which in a tail is far from the MAD's.
     Any fit can put p rows in the band, so those are added.
     """
-    rows = jnp.maximum(n * level * (1 - level), 0.5)
-    wanted = _BAND * rows**0.6 * (p + jnp.log(n)) ** 0.4
-    return jnp.minimum(p + jnp.minimum(wanted, rows), 0.75 * n)
+    xp = namespace(n, level, p)
+    rows = xp.maximum(n * level * (1 - level), 0.5)
+    wanted = _BAND * rows**0.6 * (p + xp.log(n)) ** 0.4
+    return xp.minimum(p + xp.minimum(wanted, rows), 0.75 * n)
 
 
 def tail_share(level: AnyArray, sign: int) -> AnyArray:

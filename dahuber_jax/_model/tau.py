@@ -71,7 +71,7 @@ def band_count(u: Array, weights: Array | None) -> Array:
 def band_step(
     r: Array, tau: Array, z: Array, weights: Array | None, policy: Policy = PORTABLE
 ) -> Array:
-    """Newton's step on `band_count` = z, which is nearly linear in τ. It at most halves or doubles."""
+    """Newton's step on `band_count` = z, which is nearly linear in τ; by a factor of 2 at most."""
 
     def sums(r: Array, weights: Array | None) -> dict[str, Array]:
         u = r * (1 / tau)
