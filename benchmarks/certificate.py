@@ -344,6 +344,8 @@ def certified(fit, X, y, weights=None, z=None, tol=None, **options):
             holds &= zero | equation_errors(*args, **kwargs).within(tol)
             if zero.any():
                 holds[zero] &= _zero_scale_stage([a[zero] for a in args[:-1]], kwargs, zero)
+    if getattr(fit, "method", None) == "quantile":  # Its zero scale yields to a deficient rank.
+        any_zero &= status != RANK_DEFICIENT
     return holds & (any_zero == (status == ZERO_SCALE))
 
 

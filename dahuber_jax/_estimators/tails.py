@@ -39,6 +39,11 @@ class TailFit(RegressionFit):
     def solved(cls, s: Solution, problem: Problem, settings: Settings, names: Names) -> "TailFit":
         tau, xp = s.first.tau, namespace(s.first.tau)
         level = xp.broadcast_to(xp.asarray(problem.level, tau.dtype), tau.shape)
+        if settings.method == "quantile":  # Zero scale is harmless here, so it hides no warning.
+            p, status = problem.size[1] + settings.fit_intercept, s.first.status
+            is_deficient = (status == int(Status.ZERO_SCALE)) & (s.first.size < p)
+            status = xp.where(is_deficient, int(Status.RANK_DEFICIENT), status)
+            s = s._replace(first=s.first._replace(status=status))
         if s.quantile is None:
             return TailFit.of(s, problem, settings, names, tail_level=level)
         alone = Solution(s.quantile, center=s.center)

@@ -139,6 +139,9 @@ class Terms:
         unclipped_pull = 1 / (1 + xp.maximum(lost_curvature, 0) * lengths[-1])
         if self.fitted.window:  # A quantile clips nothing.
             unclipped_pull = xp.ones_like(unclipped_pull)
+        elif (share := self.fitted.telling_share) is not None and self.fitted.width > 1:
+            # A shortfall's row drew the quantile toward itself, by its leverage within the tail.
+            steps = [(steps[0][0] * xp.sqrt(1 + (1 - slacks[0]) / share), *steps[0][1:])]
         stored = in_memory((steps, clipped, unclipped_pull, is_exact), self.policy)
         steps, clipped, unclipped_pull, is_exact = stored
         terms = tuple(StepTerms(q, *own) for q, own in zip(whitened, steps, strict=True))
