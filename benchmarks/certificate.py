@@ -245,7 +245,7 @@ def _shortfall_response(fit, X, y, counts, eps):
     r, noise = residuals(X, y, intercept, coef, eps)
     sign, share = (-1, level[:, None]) if fit.tail == "lower" else (1, 1 - level[:, None])
     # A row within rounding of the quantile may count as beyond it or not.
-    doubt = 64 * (noise + np.median(noise, axis=-1, keepdims=True))
+    doubt = 64 * (noise + np.average(noise, -1, counts, keepdims=True))
     least, most = (np.sum(counts * (sign * r > bound), axis=-1) / 4 for bound in (doubt, -doubt))
     cap = np.where((least == 0) | (z <= most * (1 + 1e-5)) & (z >= least * (1 - 1e-5)), z, most)
     response = y.astype(np.longdouble) - r + np.where(sign * r > 0, r, 0) / share
@@ -359,7 +359,9 @@ def _zero_scale_stage(args, kwargs, rows):
         y = y - np.einsum("bnd,bd->bn", X, np.where(free, 0, coef))
         X, coef = X * free[:, None, :], coef * free
     if kwargs.get("relative"):
-        w = 1.0 * (w > 0)  # Far from 0, a weight does not change the score.
+        # A shortfall's tail may hold only rows whose weighted excess is lost in rounding.
+        lost = 64 * kwargs["eps"] if "added_noise" in kwargs else 0
+        w = 1.0 * (w > lost)  # Far from 0, a weight does not change the score.
     z = np.maximum(kwargs["z"][rows], 1e-9) if "z" in kwargs else None
     return zero_scale_holds(
         X, y.astype(float), w, intercept, coef, z=z, by_mad=kwargs.get("by_mad", False),

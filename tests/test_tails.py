@@ -214,7 +214,7 @@ def test_one_sample_in_a_table_and_every_kind_of_inference(estimator):
     plain = dh.inference(fit, X, Y).stderr
     for options in ({"cluster": np.arange(100) // 2}, {"lags": 2}, {"method": "bootstrap"}):
         assert np.all(abs(np.log(dh.inference(fit, X, Y, **options).stderr / plain)) < np.log(2))
-    assert dh.joint_test(fit, X, Y).pvalue < 0.05
+    assert_close(dh.joint_test(fit, X, Y, "x1").pvalue, dh.inference(fit, X, Y).pvalue[2])
     assert_close(dh.influence(fit, X, Y).estimate.mean(axis=0), 0, 1e-4)
 
 

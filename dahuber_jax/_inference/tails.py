@@ -67,9 +67,11 @@ class Window(NamedTuple):
     ) -> "Window":
         """`sizes` bound the terms of each fitted value, whose precision is `eps`."""
         xp, n, p = namespace(r), total(mass), len(design)
-        band = xp.where(tau > 0, tau, _TIE * eps * total(sizes, mass / n))
         order = xp.argsort(abs(r))
         distances = abs(r)[order]
+        # The solver worked about the median of y, so a typical residual's rounding counts too.
+        typical = distances[xp.argmax(xp.cumsum(mass[order]) >= n / 2)]
+        band = xp.where(tau > 0, tau, _TIE * eps * (total(sizes, mass / n) + typical))
         beyond = xp.cumsum(xp.where(distances > band, mass[order], 0))
         wanted = xp.minimum(_WIDER * band_rows(n, level, xp.asarray(p, n.dtype)), beyond[-1] / 2)
         width = xp.maximum(distances[xp.argmax(beyond >= wanted)], band)
