@@ -39,6 +39,10 @@ class _Sums(NamedTuple):
     absolute_effect_cubes: PerContrast
 
 
+def _cubed(values: Array) -> Array:
+    return values * values * values  # NumPy's power of a negative number is 50 times as slow.
+
+
 def _restored_share(units: Independent, loadings: Loadings) -> PerContrast | None:
     """For a shortfall, how much of the clipped parts each contrast restores.
 
@@ -73,7 +77,7 @@ def _sums(
     restored, counts = lowered + raised - kept, units.counts(rows)
     # Borrowed noise has no sign, so it says nothing of skewness.
     is_borrowed = units.pooled(rows.is_exact.astype(counts.dtype)[None, :])[0] > 0
-    effect_cubes = rows.effects(pulls) ** 3
+    effect_cubes = _cubed(rows.effects(pulls))
     return _Sums(
         dot(plain**2, counts),
         dot(down, rows.counts),
@@ -81,7 +85,7 @@ def _sums(
         dot(lowered**2, counts),
         dot(raised**2, counts),
         dot(restored**2, counts),
-        dot(restored**3, xp.where(is_borrowed, 0, counts)),
+        dot(_cubed(restored), xp.where(is_borrowed, 0, counts)),
         dot(effect_cubes, rows.counts),
         dot(abs(effect_cubes), rows.counts),
     )
