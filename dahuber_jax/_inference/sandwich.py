@@ -40,7 +40,7 @@ class _Sums(NamedTuple):
 
 
 def _cubed(values: Array) -> Array:
-    return values * values * values  # NumPy's power of a negative number is 50 times as slow.
+    return values * values * values  # NumPy's power of a negative number is 100 times as slow.
 
 
 def _restored_share(units: Independent, loadings: Loadings) -> PerContrast | None:
