@@ -41,18 +41,23 @@ def read_table(package, name, response, dropped):
     return pd.get_dummies(table).to_numpy(float), y
 
 
-def lasso_cv_predictions(X, y, new):
+def lasso_cv_predictions(X, y, new, seed=None):
+    """With a `seed`, its folds are shuffled."""
     from sklearn.linear_model import LassoCV
+    from sklearn.model_selection import KFold
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
     with warnings.catch_warnings(action="ignore"):
-        return make_pipeline(StandardScaler(), LassoCV()).fit(X, y).predict(new)
+        peer = LassoCV(cv=KFold(shuffle=seed is not None, random_state=seed))
+        return make_pipeline(StandardScaler(), peer).fit(X, y).predict(new)
 
 
 def on_real_tables(n_splits):
     print("Held-out RMSE over that of `LassoCV` on standardised columns: median and largest.")
-    table = Table("table, response", "shape", "automatic", "cross-validated", first=34)
+    table = Table(
+        "table, response", "shape", "automatic", "cross-validated", "LassoCV, other folds", first=34
+    )
     for package, name, response, dropped in TABLES:
         X, y = read_table(package, name, response, dropped)
         orders = np.array([np.random.default_rng(s).permutation(len(y)) for s in range(n_splits)])
@@ -61,6 +66,7 @@ def on_real_tables(n_splits):
             list(map(lasso_cv_predictions, X[train], y[train], X[test])),
             dh.huber_lasso(X[train], y[train]).predict(X[test]),
             dh.huber_lasso_cv(X[train], y[train]).predict(X[test]),
+            list(map(lasso_cv_predictions, X[train], y[train], X[test], range(n_splits))),
         ]
         peer, *ours = np.sqrt(np.mean((np.array(predictions) - y[test]) ** 2, axis=-1))
         cells = (f"{np.median(error / peer):.2f} / {np.max(error / peer):.2f}" for error in ours)

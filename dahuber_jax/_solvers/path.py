@@ -14,7 +14,7 @@ from .._runtime.branches import choose
 from .calibration import Calibrated
 from .columns import Count
 from .lasso import Fits, Lasso
-from .risk import whitening
+from .risk import has_uneven_rows, whitening
 from .search import MOST_STEPS, RATIO, Candidate, Search, largest_score
 from .selection import Scored, Selection
 
@@ -63,11 +63,12 @@ class _Searching(NamedTuple):
 def solve_automatic(lasso: Lasso) -> Solution:
     """The Lasso that predicts best, or the concave fit that selects best."""
     start, basis = lasso.cold_start(), whitening(lasso)
+    is_uneven = has_uneven_rows(lasso, basis) if lasso.penalty.taper is None else None
 
     def step(state: _Searching) -> _Searching:
         power, strength = state.search.power, state.search.penalty_to_fit(state.search.power)
         walk = state.walk.to(lasso, strength)
-        now = Candidate.of(lasso, walk.fits.lasso, power)
+        now = Candidate.of(lasso, walk.fits.lasso, power, is_uneven)
         search = state.search.after(lasso, now, basis, for_grid=False)
         if state.selection is None:
             return _Searching(walk, search, None)

@@ -13,14 +13,12 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
 
 from .._model.problem import Flag, PerRow, Scalar, Status
 from .._runtime.branches import choose
 from .calibration import Calibrated
 from .lasso import Lasso
-from .risk import LeaveOneOut, explainable_share, squared_move
+from .risk import Basis, LeaveOneOut, explainable_share, squared_move
 
 RATIO = 0.75  # The risk is flat enough near its minimum that finer steps gain under 1%.
 MOST_STEPS = 400  # Never reached: this many span float64's digits three times.
@@ -42,8 +40,10 @@ class Candidate(NamedTuple):
     power: Scalar  # Of `RATIO`.
 
     @staticmethod
-    def of(lasso: Lasso, fit: Calibrated, power: Scalar) -> "Candidate":
-        return Candidate(fit, LeaveOneOut.of(lasso, fit), power)
+    def of(
+        lasso: Lasso, fit: Calibrated, power: Scalar, is_uneven: Flag | None = None
+    ) -> "Candidate":
+        return Candidate(fit, LeaveOneOut.of(lasso, fit, is_uneven), power)
 
 
 def chance(lasso: Lasso) -> Scalar:
@@ -123,9 +123,7 @@ class Search(NamedTuple):
         is_empty = (power == 0) | (self.empty.fit.status == Status.ZERO_SCALE)
         return jnp.where(is_empty, jnp.inf, self.penalty(power))
 
-    def after(
-        self, lasso: Lasso, now: Candidate, basis: Float[Array, "p p"] | None, for_grid: bool
-    ) -> "Search":
+    def after(self, lasso: Lasso, now: Candidate, basis: Basis | None, for_grid: bool) -> "Search":
         """The search, once it has seen the fit at `power`. `basis` is from `whitening`.
 
         Other scores than this one choose from a grid. So a search for a grid goes on until the
