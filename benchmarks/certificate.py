@@ -233,7 +233,8 @@ def rare_event_cap(y, counts):
 
 def _band_rows(n, level, rank):
     m = np.maximum(n * level * (1 - level), 0.5)
-    return np.minimum(rank + np.minimum(m**0.6 * (rank + np.log(n)) ** 0.4 / 2, m), 0.75 * n)
+    most = 1.5 * n * np.minimum(level, 1 - level)
+    return np.minimum(rank + np.minimum(m**0.6 * (rank + np.log(n)) ** 0.4 / 2, m), most)
 
 
 def _shortfall_response(fit, X, y, counts, eps):

@@ -117,6 +117,12 @@ def test_a_level_with_too_few_rows_is_refused(estimator):
     assert estimator(X, Y, 0.04).converged
 
 
+def test_a_band_wider_than_the_tail_is_refused():
+    for options, reason in (({"z": 21}, "twice the number"), ({"tau": np.inf}, "finite")):
+        with pytest.raises(ValueError, match=reason):
+            dh.quantile_regression(X, Y, 0.1, **options)
+
+
 def test_a_shortfall_over_most_of_the_rows_says_so():
     with pytest.warns(UserWarning, match="lower 90% of y"):
         dh.shortfall_regression(X, Y, 0.9)

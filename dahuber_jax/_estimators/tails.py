@@ -116,6 +116,17 @@ def _check_tail(problem: Problem, settings: Settings) -> None:
         )
 
 
+def _check_band(problem: Problem) -> None:
+    """As a band outgrows the data, the smoothed quantile runs off to infinity."""
+    z, tau, n = problem.z, problem.tau, observation_count(problem)
+    if tau is not None and not is_traced(tau) and np.isinf(np.asarray(tau)).any():
+        raise ValueError("A quantile's `tau` is a bandwidth, so it must be finite.")
+    if z is None or n is None or is_traced(z, problem.level):
+        return
+    if np.any(np.asarray(z) > 2 * tail_rows(np.asarray(n), np.asarray(problem.level))):
+        raise ValueError("A quantile's `z` must be at most twice the number of rows in the tail.")
+
+
 def _fitted(
     X: Any, y: Any, settings: Settings, rows: tuple[Any, ...], groups: Any, **options: Any
 ) -> TailFit:
@@ -123,6 +134,8 @@ def _fitted(
         raise ValueError("`level` must be between 0 and 1, not None.")
     problem = with_options(tail_problem(X, y, *rows), **options)
     _check_tail(problem, settings)
+    if settings.method == "quantile":
+        _check_band(problem)
     fit = fit_tail(with_groups(problem, groups, X, y), settings, column_names(X))
     # At zero scale a quantile is the exact one, which needs no warning.
     warn_of(fit.status, besides=Status.ZERO_SCALE if settings.method == "quantile" else None)

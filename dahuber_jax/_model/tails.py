@@ -40,7 +40,8 @@ def band_rows(n: Scalar, level: Scalar, p: Scalar) -> Scalar:
     xp = namespace(n, level, p)
     rows = xp.maximum(n * level * (1 - level), 0.5)
     wanted = _BAND * rows**0.6 * (p + xp.log(n)) ** 0.4
-    return xp.minimum(p + xp.minimum(wanted, rows), 0.75 * n)
+    # No band, however wide, need count more than twice the tail's rows. Uneven weights get there.
+    return xp.minimum(p + xp.minimum(wanted, rows), 1.5 * tail_rows(n, level))
 
 
 def tail_share(level: AnyArray, sign: int) -> AnyArray:
