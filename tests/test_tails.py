@@ -91,6 +91,16 @@ def test_a_wild_value_in_the_tail_is_clipped(estimator):
     assert near.status == far.status == dh.Status.CONVERGED
 
 
+@exhaustive
+@each_tail
+def test_an_exact_fit_is_found(estimator, rng):
+    X = rng.uniform(0, 1.5, (20, 100, 2))
+    with silence():
+        fit = estimator(X, X[..., 0] - X[..., 1], 0.1)
+    assert fit.converged.all()
+    assert_close(fit.estimates, np.tile([0, 1, -1], (20, 1)), 1e-12)
+
+
 @each_tail
 def test_levels_batch_and_have_intervals(estimator):
     fit = estimator(X, Y, LEVELS)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax.numpy as jnp
+
 from .._model.design import Design
 from .._model.equations import excess_step, quantile_step
 from .._model.problem import Problem, Settings, Solution
@@ -22,6 +24,8 @@ def solve_shortfall(
     # The level comes off y first, so that an offset in y costs no digits.
     level, slopes = quantile.theta[0], quantile.shifted(-quantile.theta[0]).theta
     r = problem.observed(problem.y) - level - design_of(problem, settings, prepared).fitted(slopes)
+    if problem.n_rows is not None:  # Filler must repeat the first row, but a design may zero it.
+        r = jnp.where(problem.counts > 0, r, r[0])
     solution = solve(excess_step(problem, settings, quantile, r), settings, prepared)
     first = solution.first._replace(theta=solution.first.theta + quantile.theta)
     return solution._replace(first=first, quantile=quantile)
