@@ -50,11 +50,21 @@ def warm_time(function, budget=0.3):
     return best_time(function, budget, 2)
 
 
-def interleaved(*functions, budget=2.0, least=5):
-    """Each function's median warm time. They take turns, so a drifting machine slows all alike."""
+def interleaved(*functions, budget=2.0, least=5, pause=0.0):
+    """Each function's median warm time. They take turns, so a drifting machine slows all alike.
+
+    Give a `pause` if one uses BLAS, whose threads spin for 0.1 s and would slow the next.
+    """
+
+    def turn(function):
+        if pause:
+            time.sleep(pause)
+            seconds(function)
+        return seconds(function)
+
     rounds = [list(map(seconds, functions))]  # This round warms them up.
-    while len(rounds) <= least or np.sum(rounds[1:]) < budget:
-        rounds.append(list(map(seconds, functions)))
+    while len(rounds) <= least or np.sum(rounds[1:]) + pause * np.size(rounds) < budget:
+        rounds.append(list(map(turn, functions)))
     return np.median(rounds[1:], axis=0)
 
 

@@ -61,6 +61,13 @@ def meshes():
         assert_close(dh.huber_mean(rows[1]).mean, dh.huber_mean(y[3]).mean, 1e-3)
         by_keyword = jax.jit(lambda y: dh.huber_mean(y, axis=1).mean, in_shardings=split).lower(y)
         assert "all-gather" not in by_keyword.compile().as_text()
+        means = jax.shard_map(
+            lambda y: dh.huber_mean(y, axis=1).mean,
+            mesh=mesh,
+            out_specs=split.spec,
+            in_specs=split.spec,
+        )
+        assert_close(jax.jit(means)(batch[1]), dh.huber_mean(y, axis=1).mean, 1e-3)
         with jax.set_mesh(mesh):
             slope = jax.jit(jax.grad(lambda y: dh.huber_mean(y, axis=1).mean.sum()))(batch[1])
         assert_close(np.sum(np.asarray(slope), axis=1), 1, 1e-3)
@@ -101,6 +108,13 @@ def host(address, rank, fate):
         os._exit(1)
     assert [chunk.stop for chunk in chunks][-1] == 1003
     check_simulation()
+
+    y = np.float32(data(batch=(6,), n=40)[1])
+    split = NamedSharding(jax.make_mesh((2,), ("part",)), PartitionSpec("part"))
+    batch = jax.make_array_from_callback(y.shape, split, lambda index: y[index])
+    for mean in (dh.huber_mean, jax.jit(dh.huber_mean, static_argnames="axis")):
+        (shard,) = mean(batch, axis=1).mean.addressable_shards
+        assert_close(shard.data, dh.huber_mean(y, axis=1).mean[shard.index], 1e-3)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 import dahuber_jax as dh
 from benchmarks import certificate
 from dahuber_jax._model.problem import Settings
-from dahuber_jax._runtime import chunks, staging
+from dahuber_jax._runtime import chunks, plans, staging
 from dahuber_jax._runtime.policy import Policy
 from dahuber_jax._runtime.tasks import Job
 from dahuber_jax._solvers import catalog
@@ -76,6 +76,7 @@ def test_fits_are_the_same_without_kernels(monkeypatch):
     y[3, 0] = 1e15
     expected = ESTIMATORS["two_step"](X, y)
     monkeypatch.setattr(Policy, "on_one_device", lambda platform: Policy(platform, False))
+    monkeypatch.setattr(plans, "_plan", plans._plan.__wrapped__)
     assert_same_fit(ESTIMATORS["two_step"](X, y), expected)
 
 

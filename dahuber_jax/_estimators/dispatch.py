@@ -36,10 +36,13 @@ class _Route:
 
     def __init__(self, problem: Problem, fields: Fields) -> None:
         data = [value for value in (problem.y, problem.X) if value is not None]
+        self.like, self.is_traced, self.groups = None, False, problem.groups
+        self.dtype = self.result_dtype = host_dtype(*data)
+        if set(map(type, fields.values())) == {np.ndarray}:
+            return
         rows = (*data, problem.counts, problem.weights)
         self.like = next((value for value in rows if isinstance(value, jax.Array)), None)
-        self.is_traced, self.groups = any(map(is_off_host, fields.values())), problem.groups
-        self.dtype = self.result_dtype = host_dtype(*data)
+        self.is_traced = any(map(is_off_host, fields.values()))
         if self.is_traced:
             self.dtype = self.result_dtype = jax_dtype(*data)
         elif self.like is not None:
@@ -64,7 +67,11 @@ class _Route:
         if self.is_traced:
             return result
         if self.like is None:
-            return jax.tree.map(lambda leaf: leaf[()] if leaf.ndim == 0 else leaf.copy(), result)
+            leaves, structure = jax.tree.flatten(result)
+            # A batch's leaves are strided views, of which each would keep all the others alive.
+            return structure.unflatten(
+                [v[()] if v.flags.c_contiguous else v.copy() for v in leaves]
+            )
         result = jax.tree.map(
             lambda leaf: np.asarray(leaf, self.result_dtype if leaf.dtype.kind == "f" else None),
             result,

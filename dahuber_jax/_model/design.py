@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from .._numerics.rows import (
     column_sums,
@@ -174,8 +176,13 @@ class Design:
         )
         return terms + size[0]
 
-    def gram(self, weights: Array | None, basis: Array | None = None) -> Array:
-        """The weighted Gram matrix of the design, or of the design times `basis`."""
+    def gram(
+        self, weights: Array | None, basis: Array | None = None, dtype: DTypeLike | None = None
+    ) -> Array:
+        """The weighted Gram matrix of the design, or of the design times `basis`.
+
+        A narrower `dtype` applies once the rows are centred, so an offset costs it no digits.
+        """
 
         def in_basis(rows: Array, weights: Array | None) -> Array:
             assert basis is not None
@@ -192,7 +199,11 @@ class Design:
                 [top, jnp.hstack([sums[:, None], cross_product(rows, weights, self.policy)])]
             )
 
-        return self._reduce(bordered if basis is None else in_basis, weights, least=_GRAM_ROWS)
+        def of_slice(*arrays: Array | None) -> Array:
+            rows, weights = jax.tree.map(lambda array: jnp.asarray(array, dtype), arrays)
+            return (bordered if basis is None else in_basis)(rows, weights)
+
+        return self._reduce(of_slice, weights, least=_GRAM_ROWS)
 
     def moments(self, weights: Array | None) -> Moments:
         """The columns' moments, at any scale. They are not finite if X is not."""

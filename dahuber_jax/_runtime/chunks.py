@@ -24,6 +24,8 @@ T = TypeVar("T")
 ACCELERATOR_CHUNK_BYTES = 2**31  # With its scratch memory, this fits a GPU of 8 GB.
 _WIDEST_CPU_CHUNK = 256  # Wider ones gain nothing, and wait longer for their slowest member.
 _KERNEL_REPLICATIONS = 512  # With more, JAX 0.12 breaks the kernel up to share out its output.
+# A short replication mostly waits on its own divisions and reads. Others can run in that time.
+_INTERLEAVED, _SHORT = 4, 256
 
 
 @jax.tree_util.register_dataclass
@@ -51,10 +53,14 @@ class Strided:
         """One replication, with filler where the next one's rows lie."""
         core = self.shape[1:]
         start = self.steps[0] + index * self.steps[1]
-        rows = lax.dynamic_slice_in_dim(self.flat, start, math.prod(core)).reshape(core)
+
+        def read(*shape: int) -> Array:
+            return lax.dynamic_slice_in_dim(self.flat, start, math.prod(shape)).reshape(shape)
+
         if n_rows is None:
-            return rows
-        return jnp.where(lax.broadcasted_iota(n_rows.dtype, core, 0) < n_rows, rows, rows[:1])
+            return read(*core)
+        is_data = lax.broadcasted_iota(n_rows.dtype, core, 0) < n_rows
+        return jnp.where(is_data, read(*core), read(1, *core[1:]))
 
 
 def itemsize(fields: Fields) -> int:
@@ -179,11 +185,12 @@ def sweep(job: Job, fields: Fields, count: Array | None = None) -> Packed:
         return in_chunks(
             job.policy, 0, size, _evenly(size, chunk_size(job, fields, itemsize(fields)))
         )
-    length = _evenly(size, _KERNEL_REPLICATIONS)
+    length, n = _evenly(size, _KERNEL_REPLICATIONS), job.task.size(fields)[0]
+    chunk = min(length, _INTERLEAVED) if job.task.interleaves and n <= _SHORT else 1
 
     def kernel_from(first: Any) -> Packed:
         return kernels.in_kernel(
-            lambda inside: in_chunks(inside, first, length, 1), job.policy, True
+            lambda inside: in_chunks(inside, first, length, chunk), job.policy, True
         )
 
     return _stacked(kernel_from, size, length, last + 1)

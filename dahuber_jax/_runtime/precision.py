@@ -26,8 +26,10 @@ def is_traced(*values: Any) -> bool:
 
 def host_dtype(*arrays: Any) -> np.dtype:
     """float32 if every array is a float of at most 32 bits, else float64."""
-    narrow = all(a.dtype.itemsize <= 4 and a.dtype.kind in "fV" for a in arrays)  # V is bfloat16
-    return np.dtype(np.float32 if narrow else np.float64)
+    for array in arrays:
+        if array.dtype.itemsize > 4 or array.dtype.kind not in "fV":  # V is bfloat16's kind.
+            return np.dtype(np.float64)
+    return np.dtype(np.float32)
 
 
 def jax_dtype(*arrays: Any) -> np.dtype:

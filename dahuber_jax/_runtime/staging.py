@@ -26,8 +26,10 @@ def _is_plain(value: np.ndarray, dtype: np.dtype) -> bool:
     return value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned
 
 
-def staged(rows: np.ndarray, length: int, dtype: np.dtype) -> np.ndarray:
-    """One replication's rows, filled up to `length`, as JAX can take them fastest."""
+def staged(rows: np.ndarray, length: int | None, dtype: np.dtype) -> np.ndarray:
+    """One replication's values, with any rows filled up to `length`, as JAX takes them fastest."""
+    if length is None:
+        return np.asarray(rows, dtype)
     shape = (length, *rows.shape[1:])
     if rows.size <= _SMALL:
         return fill(np.empty(shape, dtype), rows)
@@ -47,14 +49,10 @@ def staged(rows: np.ndarray, length: int, dtype: np.dtype) -> np.ndarray:
 
 
 class BatchedField:
-    """A field of a batch, from which blocks of one shape are cut.
-
-    Attributes:
-        length: the rung of its rows, or `None` if it has none.
-    """
+    """A field of a batch, from which blocks of one shape are cut. It has a plan's `Layout`."""
 
     def __init__(
-        self, value: np.ndarray, core: Shape, batch: Shape, dtype: np.dtype, length: int | None
+        self, value: np.ndarray, batch: Shape, core: Shape, length: int | None, dtype: np.dtype
     ) -> None:
         self.core, self.batch, self.dtype, self.length = core, batch, dtype, length
         self.whole = np.broadcast_to(value, batch + core)
@@ -68,15 +66,8 @@ class BatchedField:
         listed = np.r_[positions] if isinstance(positions, slice) else positions
         return self.whole[np.unravel_index(listed, self.batch)]
 
-    def blank(self) -> np.ndarray:
-        """A stand-in with the shape of a block of one."""
-        core = self.core if self.length is None else (self.length, *self.core[1:])
-        return np.broadcast_to(np.zeros((), self.dtype), (1, *core))
-
     def one(self, position: int) -> np.ndarray:
         """The replication at this position of the flattened batch."""
-        if self.length is None:
-            return np.asarray(self._at(position), self.dtype)
         return staged(self._at(position), self.length, self.dtype)
 
     def block(self, positions: slice | np.ndarray, capacity: int) -> np.ndarray | Strided:

@@ -35,6 +35,7 @@ class Task:
         prepare: work that reads only `prepared_from`, and is done once if those are shared.
         chunk_bytes: how much data a CPU should run in lockstep; little, if the steps taken vary.
         kernel: how much of a small replication should be one CPU kernel: "all", or just "run".
+        interleaves: whether a kernel can hold several replications in lockstep.
         masked_in_kernel: fields whose filler may hold anything in a kernel, which spares a copy.
         shares_products: whether one product with a shared matrix serves a whole chunk.
         effort: the work for each value of the data, over that of a mean.
@@ -52,6 +53,7 @@ class Task:
     prepared_from: frozenset[str] = frozenset()
     chunk_bytes: int = 0
     kernel: Literal["all", "run"] | None = None
+    interleaves: bool = False
     masked_in_kernel: frozenset[str] = frozenset()
     shares_products: bool = False
     effort: int = 1
@@ -106,7 +108,7 @@ class Job(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Packed:
     """Results as the rows of one float array, which is far cheaper to move than many arrays."""
 

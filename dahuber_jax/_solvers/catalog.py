@@ -75,6 +75,7 @@ MEAN = _task(
     tangent=fit_tangent,
     chunk_bytes=2**16,
     kernel="all",
+    interleaves=True,
     rescue=_task(
         lambda problem, settings: Solution(safe_mean(problem, settings)),
         kernel="run",

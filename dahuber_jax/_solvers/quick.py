@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from .._model.design import Design
@@ -206,13 +207,23 @@ class Factored(NamedTuple):
 
 def factor_design(problem: Problem, settings: Settings) -> Factored:
     design = Design.for_many_passes(problem, settings)
-    if settings.policy.in_kernel and problem.is_unweighted:  # Filler is 0 but for the intercept.
-        gram = design.gram(None)
-        is_corner = jnp.arange(gram.size).reshape(gram.shape) == 0
-        gram = jnp.where(is_corner, int(settings.fit_intercept) * problem.n, gram)
+
+    def factors(dtype: DTypeLike) -> tuple[Array, Array, Flag]:
+        if settings.policy.in_kernel and problem.is_unweighted:  # Filler is 0 but in the corner.
+            gram = design.gram(None)
+            is_corner = jnp.arange(gram.size).reshape(gram.shape) == 0
+            gram = jnp.where(is_corner, int(settings.fit_intercept) * problem.n, gram)
+        else:
+            gram = design.gram(problem.mass, dtype=dtype)
+        basis, is_sound = cholesky_basis(gram, design.present)
+        return gram.astype(problem.dtype), basis.astype(problem.dtype), is_sound
+
+    if design.centered is None and problem.dtype != jnp.float32:
+        # The product is half of a large fit's time, and a basis need not be exact to steer steps.
+        rough = factors(jnp.float32)
+        gram, basis, is_sound = when(~rough[2], lambda: factors(problem.dtype), rough)
     else:
-        gram = design.gram(problem.mass)
-    basis, is_sound = cholesky_basis(gram, design.present)
+        gram, basis, is_sound = factors(problem.dtype)
     is_sound &= has_enough_rows(problem, settings)
     rms = jnp.sqrt(jnp.diagonal(gram) / problem.n)
     return Factored(design, basis, gram[0] / problem.n, rms, is_sound)
@@ -235,7 +246,8 @@ def _first_iterate(factored: Factored, equations: Equations, y: PerRow) -> tuple
     n, z, zero = equations.n, equations.z, jnp.zeros((), y.dtype)
     projection = dot(factored.design.pull(weigh(y, equations.mass)), factored.basis)
     length = norm(y, equations.mass)
-    left = jnp.maximum(length**2 - total(projection**2), jnp.finfo(y.dtype).eps * length**2)
+    resolution = float(jnp.finfo(jnp.float32).eps)  # That of a large design's basis.
+    left = jnp.maximum(length**2 - total(projection**2), resolution * length**2)
     of_y, exists = equations.tau_step(y, length / jnp.sqrt(z))
     is_wild = exists & (_WILD * of_y < jnp.sqrt(left / z))
     theta = jnp.where(is_wild, 0, dot(factored.basis, projection))
