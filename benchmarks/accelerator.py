@@ -23,10 +23,10 @@ lasso = functools.partial(dh.huber_lasso, penalty=0.35)
 
 # A name, the fit, the shape of the batch, and the time that we aim for on an H100.
 WORK = [
-    ("means of 100", lambda X, y: dh.huber_mean(y, axis=-1), (1_000_000, 100, 0), "5 ms"),
-    ("one-step regressions, 500 × 5", dh.huber_regression, (100_000, 500, 5), "50 ms"),
+    ("means of 100", lambda X, y: dh.huber_mean(y, axis=-1), (1_000_000, 100, 0), "1.2 ms"),
+    ("one-step regressions, 500 × 5", dh.huber_regression, (100_000, 500, 5), "8 ms"),
     ("two-step regressions, 500 × 5", two_steps, (100_000, 500, 5), ""),
-    ("Lasso fits, 250 × 1,000", lasso, (1_000, 250, 1000), "100 ms"),
+    ("Lasso fits, 250 × 1,000", lasso, (1_000, 250, 1000), "12 ms"),
 ]
 
 

@@ -5,7 +5,8 @@
 These are estimates and not measurements. Each is the bytes that XLA's kernels move, at 2.5 TB/s,
 plus 4 µs for each launch and 15 µs for each trip that blocks the host. Trips are counted by running
 the same layout on the CPU, for a `share` of the batch. Arithmetic and cuSOLVER's own passes are
-not counted. Data is float32 and on the device.
+not counted. Data is float32 and on the device. With several GPUs the estimate is of one's share of
+the batch, and the last column is read from the program for all of them.
 """
 
 import argparse
@@ -14,12 +15,13 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import dahuber_jax as dh
 
 from . import trips
-from .h100_programs import BYTES_PER_SECOND, Cost, as_on_gpus, compiled, costs
+from .h100_programs import BYTES_PER_SECOND, Cost, as_on_gpus, compiled, costs, exchanges
 from .timing import Table, duration
 
 HARD_SHARE = 0.05
@@ -56,6 +58,28 @@ class Work(NamedTuple):
         return [*X, harden(y, members)]
 
 
+class Simulation(Work):
+    """Its one argument says which kind of members to draw. Its length is the replications."""
+
+    def shapes(self, count):
+        return [(count, 1)]
+
+    def draw(self, count, members):
+        return [np.full((count, 1), ALL.index(members), np.float32)]
+
+
+def simulated_means(kinds):
+    def replicate(key):
+        sample_key, hard_key = jax.random.split(key)
+        y = dh.distributions.student_t(sample_key, (1, 100), 3.0)
+        kind = jnp.where(jax.random.bernoulli(hard_key, HARD_SHARE), kinds[0, 0], 0)
+        for index, members in enumerate(ALL):
+            y = jnp.where(kind == index, harden(y, members), y)
+        return dh.huber_mean(y).mean
+
+    return dh.simulate(replicate, jax.random.key(0), len(kinds))
+
+
 def mean(y):
     return dh.huber_mean(y, axis=-1)
 
@@ -78,12 +102,16 @@ WORK = [
     Work("means", mean, 1_000_000, 100, members=ALL),
     Work("one step", one_step, 100_000, 500, 5, members=ALL),
     Work("Lasso", lasso, 1000, 250, 1000, members=ALL),
+    Simulation("simulate: means", simulated_means, 10_000_000, 100, members=ALL),
     Work("two steps", two_steps, 100_000, 500, 5, members=ALL),
     Work("one step, shared X", one_step, 100_000, 500, 5, shares_X=True),
     Work("one step", one_step, 10_000, 500, 50, members=ALL),
     Work("truncated means", lambda y: dh.truncated_mean(y, axis=-1), 1_000_000, 100),
+    Work("automatic Lasso", dh.huber_lasso, 1000, 250, 1000),
+    Work("covariance", lambda X, y: dh.huber_cov(X), 10_000, 500, 50),
     Work("gradient of means", gradient(mean), 1_000_000, 100),
     Work("gradient of one step", gradient(one_step), 100_000, 500, 5),
+    Work("gradient of two steps", gradient(two_steps), 100_000, 500, 5),
     Work("gradient of one step", gradient(one_step), 10_000, 500, 50),
     Work("gradient of Lasso", gradient(lasso), 1000, 250, 1000),
     Work("means and inference", intervals, 1_000_000, 100),
@@ -115,6 +143,14 @@ def estimate(work, gpus, share):
         )
 
 
+def exchanged(work, gpus):
+    """The bytes of the largest exchange in the program for the whole batch, sharded."""
+    if gpus == 1 or isinstance(work, Simulation):  # `simulate` runs a program on each device.
+        return 0
+    program = compiled(work.function, work.shapes(work.count), gpus, [0] * work.shares_X)
+    return max((exchange.size for exchange in exchanges(program.as_text())), default=0)
+
+
 def profile(parts):
     for instruction, cost in sorted(parts, key=lambda part: -part[1].seconds)[:25]:
         source = (instruction.attribute(r'op_name="(.*?)"') or "")[-40:]
@@ -126,25 +162,25 @@ def profile(parts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="work whose label starts with this")
-    parser.add_argument("--gpus", type=int, nargs="+", default=[1])
+    parser.add_argument("--gpus", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--share", type=float, default=0.05)
     parser.add_argument("--profile", action="store_true", help="list the costliest instructions")
     options = parser.parse_args()
-    columns = ("members", "kernels", "moved", "scratch", "trips", "estimate", "read once")
-    table = Table("work", *columns, first=48, width=9)
+    columns = ("members", "GPUs", "kernels", "moved", "scratch", "trips", "estimate", "read once")
+    table = Table("work", *columns, "exchanged", first=48, width=9)
     for work in WORK:
         label = f"{work.name}, {work.count:,} of {work.n}" + f" × {work.d}" * (work.d > 0)
         if not label.startswith(options.only):
             continue
         for gpus in options.gpus:
-            data = 4 * sum(map(math.prod, work.shapes(work.count // gpus)))
+            data = 4 * sum(map(math.prod, Work.shapes(work, work.count // gpus)))
+            largest = f"{exchanged(work, gpus):,} B"
             for members, parts, scratch in estimate(work, gpus, options.share):
                 cost = Cost(sum((part[1] for part in parts), Cost()))
                 sizes = (f"{size / 1e9:.2f} GB" for size in (cost["bytes"], scratch))
                 times = map(duration, (cost.seconds, data / BYTES_PER_SECOND))
-                table.row(
-                    label, members, round(cost["kernels"]), *sizes, round(cost["trips"]), *times
-                )
+                counts = (round(cost["kernels"]), *sizes, round(cost["trips"]))
+                table.row(label, members, gpus, *counts, *times, largest)
                 if options.profile and members == "clean":
                     profile(parts)
 

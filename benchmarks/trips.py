@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from dahuber_jax._runtime import chunks, stragglers
+from dahuber_jax._simulation import replication
 
 _CONTROL = ("while", "cond")
 
@@ -118,7 +119,9 @@ def _run_equation(equation, count, operands):
 @contextlib.contextmanager
 def scaled_down(share):
     """A scope where this share of a batch is laid out as the whole of it would be."""
+    room = replication.Room(*(int(share * size) for size in replication.ACCELERATOR_ROOM))
     with (
+        mock.patch.object(replication, "ACCELERATOR_ROOM", room),
         mock.patch.object(stragglers, "FEW_BYTES", int(share * stragglers.FEW_BYTES)),
         mock.patch.object(
             chunks, "ACCELERATOR_CHUNK_BYTES", int(share * chunks.ACCELERATOR_CHUNK_BYTES)

@@ -9,9 +9,10 @@ import pytest
 
 import dahuber_jax as dh
 from benchmarks import certificate
-from dahuber_jax._runtime import policy, stragglers
+from dahuber_jax._estimators import dispatch
+from dahuber_jax._runtime import policy, stragglers, traced
 
-from .helpers import ESTIMATORS, assert_close, data, design_of, silence, values
+from .helpers import ESTIMATORS, assert_close, compilations, data, design_of, silence, values
 
 
 def hard_batch():
@@ -116,6 +117,18 @@ def test_stragglers_and_rescues_are_gathered_on_an_accelerator(
     monkeypatch.setattr(stragglers, "FEW_BYTES", 2000)
     fit = jax.jit(lambda X, y: ESTIMATORS[name](X, y))(X, y)
     assert_same_batch(fit, expected)
+
+
+def test_sizes_on_an_accelerator_share_a_solver(monkeypatch):
+    monkeypatch.setattr(dispatch, "is_off_host", lambda array: True)
+    monkeypatch.setattr(traced, "is_off_host", lambda array: True)
+    monkeypatch.setattr(traced, "policy_for", lambda *arrays: policy.Policy("gpu", False))
+    y = np.float32(data(batch=(3,))[1])
+    with compilations() as seen:
+        means = [dh.huber_mean(jnp.asarray(y[:, :n]), axis=1).mean for n in (50, 70, 90)]
+    assert sum("_values" in program["fun_name"] for program in seen) == 1
+    monkeypatch.undo()
+    assert_close(means[1], dh.huber_mean(y[:, :70], axis=1).mean, 1e-3)
 
 
 def test_a_rare_branch_runs_only_for_its_members(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import dahuber_jax as dh
 from benchmarks import certificate
 from dahuber_jax._model.problem import Settings
-from dahuber_jax._runtime import chunks, plans, staging
+from dahuber_jax._runtime import chunks, jacobi, plans, staging
 from dahuber_jax._runtime.policy import Policy
 from dahuber_jax._runtime.tasks import Job
 from dahuber_jax._solvers import catalog
@@ -46,6 +46,33 @@ def test_every_loop_of_a_quick_solver_is_in_a_kernel(task, method):
     job = Job(task, Settings(method=method), Policy.on_one_device("cpu"))
     inside, loops = kernel_loops(lambda fields: chunks.sweep(job, fields), fields)
     assert inside == loops > 0
+
+
+def test_a_gradient_runs_in_a_kernel():
+    X, y = data(batch=(3,))
+
+    def total(y):
+        return dh.huber_regression(X, y).coef.sum()
+
+    assert kernel_loops(jax.grad(total), y)[0] > kernel_loops(total, y)[0]
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 50])
+def test_jacobi_rotations_find_graded_eigenvalues(rng, size):
+    root = rng.normal(size=(size, size)) * np.logspace(0, -9, size)
+    matrix = root @ root.T
+    with jax.enable_x64(True):
+        vectors, values = map(np.asarray, jax.jit(jacobi.eigh)(matrix))
+    assert_close(values, np.linalg.eigvalsh(matrix), 1e-12)
+    assert_close(vectors * values @ vectors.T, matrix, 1e-12)
+    assert_close(vectors.T @ vectors, np.eye(size), 1e-12)
+
+
+def test_a_large_design_is_certified_from_a_rough_basis(rng):
+    X, noise = rng.normal(size=(20_000, 30)), rng.standard_t(2, 20_000)
+    for design in (X + 1e9, X[:, :1] + 1e-3 * X, 1e-30 * X):
+        y = X.sum(axis=1) + noise
+        assert certificate.certified(dh.huber_regression(design, y), design, y).all()
 
 
 def test_constant_and_unused_inputs():

@@ -7,7 +7,7 @@ import numpy as np
 from .._inputs.arrays import as_array, rearranged
 from .._inputs.data import Axis, rows_problem, sample_problem
 from .._inputs.frames import column_names, is_table, row_labels
-from .._inputs.pairing import _by_name, aligned
+from .._inputs.pairing import aligned, by_name
 from .._inputs.weights import without_dropped_rows
 from .._model.problem import Problem
 from .._runtime.precision import AnyArray
@@ -40,7 +40,7 @@ def _in_order_of(value: Any, first: Any, name: str) -> Any:
     """A table with the columns of the first sample's, in their order."""
     if not (is_table(value) and is_table(first)) or first.shape[1] == 1:
         return value
-    return _by_name(value, column_names(first), name, "the first sample")
+    return by_name(value, column_names(first), name, "the first sample")
 
 
 def _with_covariates(

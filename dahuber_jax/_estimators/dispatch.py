@@ -38,7 +38,9 @@ class _Route:
         data = [value for value in (problem.y, problem.X) if value is not None]
         self.like, self.is_traced, self.groups = None, False, problem.groups
         self.dtype = self.result_dtype = host_dtype(*data)
-        if set(map(type, fields.values())) == {np.ndarray}:
+        if set(map(type, fields.values())) == {
+            np.ndarray
+        }:  # The usual case, at a third of the cost.
             return
         rows = (*data, problem.counts, problem.weights)
         self.like = next((value for value in rows if isinstance(value, jax.Array)), None)

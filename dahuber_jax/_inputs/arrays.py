@@ -159,10 +159,3 @@ def rearranged(function: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray
     if isinstance(first, jax.Array) and not isinstance(result, jax.Array):
         return jax.device_put(result, *first.devices() if first.committed else ())
     return result
-
-
-def __getattr__(name: str) -> Any:
-    """Names that have moved to `frames` and `pairing`."""
-    from . import frames, pairing
-
-    return frames.has_index if name == "is_pandas" else getattr(pairing, name)

@@ -19,7 +19,7 @@ from .weights import given_weights, observation_count, read_weights, without_dro
 Axis = int | tuple[int, ...] | None
 
 
-def _broadcast(array: AnyArray, shape: tuple[int, ...]) -> AnyArray:
+def broadcast_to(array: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     if array.shape == shape:
         return array
     return rearranged(lambda values: namespace(values).broadcast_to(values, shape), array)
@@ -59,7 +59,7 @@ def _sample_weights(
             f"`{name}` of shape {weights.shape} do not suit data of shape {shape}: give one for "
             "each observation."
         )
-    return _observations_last(_broadcast(weights, whole), from_end)
+    return _observations_last(broadcast_to(weights, whole), from_end)
 
 
 def sample_problem(
@@ -101,7 +101,7 @@ def _matrix_problem(X: Any, weights: Any, counts: Any, labels: Index | None) -> 
     if given is None:
         return Problem(None, design), mask
     n, array = design.shape[-2], read_weights(aligned(given, kind, labels), kind)
-    array = rows_last(array, kind, n, is_table(given)) if array.ndim else _broadcast(array, (n,))
+    array = rows_last(array, kind, n, is_table(given)) if array.ndim else broadcast_to(array, (n,))
     return Problem(None, design, **{kind: array}), mask
 
 

@@ -39,7 +39,7 @@ def _positions(found: Names, wanted: Names, name: str, owner: str) -> list[int]:
     return [places[key][0] for key in wanted]
 
 
-def _by_name(value: Any, names: Names | None, name: str, owner: str) -> Any:
+def by_name(value: Any, names: Names | None, name: str, owner: str) -> Any:
     """Those columns of a table, or entries of a Series or dict, that have these names."""
     if names is None:
         return value
@@ -58,7 +58,7 @@ def _by_name(value: Any, names: Names | None, name: str, owner: str) -> Any:
 def like(value: Any, name: str, other: Any) -> Any:
     """`value` with its rows, and its columns if both have several, in the order of `other`'s."""
     if is_table(value) and is_table(other) and min(value.shape[1], other.shape[1]) > 1:
-        value = _by_name(value, column_names(other), name, "the data")
+        value = by_name(value, column_names(other), name, "the data")
     return aligned(value, name, row_labels(other))
 
 
@@ -91,7 +91,7 @@ def per_column(value: Any, name: str, X: Any) -> Any:
     """An option with an entry for each column of X, in X's order."""
     if value is None or not is_table(X):
         return value
-    return _by_name(value, column_names(X), name, "`X`")
+    return by_name(value, column_names(X), name, "`X`")
 
 
 def in_column_order(X: Any, names: Names | None) -> Any:
@@ -100,13 +100,13 @@ def in_column_order(X: Any, names: Names | None) -> Any:
     A Series is one row, matched by its index; for a fit of one column it may be that column.
     """
     if isinstance(X, Mapping):
-        return nan_filled(_by_name(X, names, "X", "the fit"), "X").T
+        return nan_filled(by_name(X, names, "X", "the fit"), "X").T
     if names and len(names) == 1 and not is_table(X):
         is_row = has_index(X) and isinstance(names[0], str) and names[0] in X.index
         if not is_row:
             _positions(column_names(X) or names, names, "X", "the fit")
             return X
-    return _by_name(X, names, "X", "the fit")
+    return by_name(X, names, "X", "the fit")
 
 
 def new_rows(X: Any, names: Names | None) -> AnyArray:

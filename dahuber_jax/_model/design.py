@@ -84,10 +84,13 @@ class Design:
             return design
         if not design._transposed or design.policy.may_be_sharded:
             return design.copied()
-        # Left alone, XLA transposes again for each product.
-        flat = stored(lambda: design._centered().ravel(), after=design.center)
-        flat = lax.optimization_barrier(flat) if design.policy.is_one_accelerator else flat
-        return dataclasses.replace(design, centered=flat.reshape(design.X.shape[::-1]))
+        return design.stored()
+
+    def stored(self) -> "Design":
+        """`copied`, for a transposed copy. Left alone, XLA transposes again for each product."""
+        flat = stored(lambda: self._centered().ravel(), after=self.X)
+        flat = lax.optimization_barrier(flat) if self.policy.is_one_accelerator else flat
+        return dataclasses.replace(self, centered=flat.reshape(self.X.shape[::-1]))
 
     def copied(self) -> "Design":
         return dataclasses.replace(self, centered=self._centered())

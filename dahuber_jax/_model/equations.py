@@ -9,6 +9,7 @@ a bandwidth.
 """
 
 import dataclasses
+import math
 import statistics
 
 import jax.numpy as jnp
@@ -52,8 +53,7 @@ def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
     if settings.shortfall_sign:  # Here y holds the excesses.
         events = total((problem.y != 0).astype(z.dtype), problem.observed_counts)
     else:
-        # Distinct values show themselves in 8z rows. This is twice that, for z up to d + 16.
-        screened = 16 * (problem.size[1] + 16)
+        screened = _screened_rows(*problem.size, settings.policy)
         events = minority_count(problem.y, problem.observed_counts, rows, z / EVENT_SHARE, screened)
     if problem.level is not None:
         in_tail = tail_rows(rows, problem.level)
@@ -63,6 +63,13 @@ def right_side(problem: Problem, settings: Settings, size: Scalar) -> Scalar:
             jnp.where((events > 0) & (events < in_tail), events, in_tail),
         )
     return jnp.where((events > 0) & (EVENT_SHARE * events < z), EVENT_SHARE * events, z)
+
+
+def _screened_rows(n: int, d: int, policy: Policy) -> int:
+    """Distinct values show themselves in 8z rows. This is half as many again, in whole vectors."""
+    if policy.is_one_accelerator:
+        return n  # Whole rows share a pass with the solver's first sums.
+    return 8 * math.ceil(1.5 * (d + 1 + math.log(n)))
 
 
 def _solves_for_z(problem: Problem, settings: Settings) -> bool:

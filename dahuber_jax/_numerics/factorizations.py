@@ -19,6 +19,7 @@ from .._runtime.precision import namespace
 T = TypeVar("T")
 Square = Float[Array, "p p"]
 
+_UNROLLED = 8  # Up to this size an accelerator's launches cost more than elimination itself.
 _TINY = 32  # Up to this size elimination is as fast as a library anywhere, and fits in a kernel.
 _SMALL = 96  # Up to this size LAPACK wakes threads that then spin on the cores that a batch needs.
 
@@ -41,7 +42,7 @@ def _by_library(matrix: Square) -> Square:
     return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
 
 
-def _by_elimination(matrix: Square) -> Square:
+def _by_elimination(matrix: Square, unroll: bool = False) -> Square:
     size = len(matrix)
     index = jnp.arange(size, dtype=jnp.int32)
 
@@ -51,7 +52,7 @@ def _by_elimination(matrix: Square) -> Square:
         return jnp.where((index == k)[:, None], row[None, :], both - below[:, None] * row[None, :])
 
     both = jnp.hstack([matrix, jnp.eye(size, dtype=matrix.dtype)])
-    return lax.fori_loop(jnp.int32(0), jnp.int32(size), eliminate, both)[:, size:]
+    return lax.fori_loop(np.int32(0), np.int32(size), eliminate, both, unroll=unroll)[:, size:]
 
 
 def inverse_cholesky(matrix: Square) -> Square:
@@ -64,6 +65,9 @@ def inverse_cholesky(matrix: Square) -> Square:
     matrix = lax.stop_gradient(matrix)
     if len(matrix) == 1:
         return lax.rsqrt(matrix)
+    if len(matrix) <= _UNROLLED:
+        unrolled = functools.partial(_by_elimination, unroll=True)
+        return lax.platform_dependent(matrix, cpu=_by_elimination, default=unrolled)
     if len(matrix) <= _TINY:
         return _by_elimination(matrix)
     if len(matrix) <= _SMALL:

@@ -38,11 +38,10 @@ def minority_count(
         screened: how many rows should be enough to see that more than `most` differ.
     """
     values, frozen = lax.stop_gradient((y, counts))
-    # Of two neighbours that differ, one is in the minority, and each row has two neighbours.
-    left = slice(min(screened or len(y), len(y) - 1))
-    right = slice(1, left.stop + 1)
-    lighter = None if frozen is None else jnp.minimum(frozen[left], frozen[right])
-    at_least = total((values[left] != values[right]).astype(y.dtype), lighter) / 2
+    # Pair the first rows with their mirror images. Of two that differ, one is in the minority.
+    head = values[:screened]
+    lighter = None if frozen is None else jnp.minimum(frozen[:screened], frozen[:screened][::-1])
+    at_least = total((head != head[::-1]).astype(y.dtype), lighter) / 2
 
     def by_vote() -> Array:
         winner = tally(values, frozen)[0]

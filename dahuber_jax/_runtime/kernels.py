@@ -2,7 +2,7 @@
 
 XLA otherwise schedules each operation apart, which costs more than a small fit's arithmetic. A
 kernel cannot hold library calls, and XLA hands products and plain reductions to a library. So the
-solver is traced as it is written, and those operations are then replaced by `fold`.
+solver is traced as it is written, and those operations are then replaced by plain loops.
 """
 
 import functools
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from . import unstable
+from . import jacobi, unstable
 from .branches import in_branch
 from .folds import Operation, fold
 from .policy import Policy
@@ -67,7 +67,24 @@ def _reduction(operation: Operation, axes: tuple[int, ...]) -> Callable[[Array],
     return reduce
 
 
-def _as_fold(equation: unstable.Equation) -> Callable[..., Array] | None:
+def _outer(a: Array, b: Array) -> Array:
+    return a.reshape(a.shape + (1,) * b.ndim) * b.reshape((1,) * a.ndim + b.shape)
+
+
+def _with_row(array: Array, index: Array, row: Array) -> Array:
+    is_chosen = lax.broadcasted_iota(index.dtype, array.shape, 0) == index[0]
+    return jnp.where(is_chosen, row[None], array)
+
+
+def _plus_row(array: Array, index: Array, row: Array) -> Array:
+    return _with_row(array, index, array[index[0]] + row)
+
+
+_ROW_UPDATES = {"scatter": _with_row, "scatter-add": _plus_row}
+
+
+def _in_plain_loops(equation: unstable.Equation) -> Callable[..., Any] | None:
+    """A form of the operation that needs no library, if it needs one and has such a form."""
     name, operands = equation.primitive.name, [variable.aval for variable in equation.invars]
     if name in _REDUCTIONS and operands[0].size > _UNROLLED and equation.params["axes"]:
         return _reduction(_REDUCTIONS[name], tuple(equation.params["axes"]))
@@ -75,6 +92,15 @@ def _as_fold(equation: unstable.Equation) -> Callable[..., Array] | None:
         (left, right), (batch, _) = equation.params["dimension_numbers"]
         if len(left) == 1 and not batch:
             return _contraction(left[0], right[0])
+        if not left and not batch:
+            return _outer
+    if name in _ROW_UPDATES and operands[1].shape == (1,):
+        numbers = equation.params["dimension_numbers"]
+        is_row = numbers.inserted_window_dims == numbers.scatter_dims_to_operand_dims == (0,)
+        if is_row and operands[2].shape == operands[0].shape[1:]:
+            return _ROW_UPDATES[name]
+    if name == "eigh" and operands[0].ndim == 2:
+        return jacobi.eigh
     return None
 
 
@@ -89,7 +115,7 @@ def in_kernel(function: Callable[[Policy], T], policy: Policy, only_if: bool) ->
         return function(policy)
     inside = policy._replace(allows_kernels=False, in_kernel=True)
     traced, shapes = jax.make_jaxpr(lambda: function(inside), return_shape=True)()
-    traced = unstable.rewritten(traced, _as_fold)
+    traced = unstable.rewritten(traced, _in_plain_loops)
     if any(map(_is_barred, unstable.equations_of(traced))):
         return function(policy.without_kernels())
     if unstable.KERNELS_NEED_MARKED_LOOPS:

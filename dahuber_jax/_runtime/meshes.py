@@ -1,9 +1,10 @@
 """Running sharded fields where they lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from . import unstable
@@ -19,12 +20,32 @@ def _mesh_of(arrays: Any) -> Any:
     return max(meshes, key=lambda mesh: len(mesh.axis_names))
 
 
+def _on_this_shard(function: Callable[..., T], varying: frozenset[Hashable], *arguments: Any) -> T:
+    """Inside `shard_map`, run `function` as on one device.
+
+    Its loops start from constants, which JAX would refuse to join with values that vary.
+    """
+
+    def local(value: Array) -> Array:
+        value = lax.pcast(value, tuple(varying - unstable.varying_axes(value)), to="varying")
+        return unstable.retyped(value, frozenset())
+
+    @jax.checkpoint  # A value that is typed as constant must not leave as a gradient's residual.
+    def run(arguments: Any) -> T:
+        results = with_automatic_axes(function, *jax.tree.map(local, arguments))
+        return jax.tree.map(lambda value: unstable.retyped(value, varying), results)
+
+    return run(arguments)
+
+
 def with_automatic_axes(function: Callable[[Any, Any], T], own: Any, shared: Any) -> T:
     """`function(own, shared)`, with explicit mesh axes left to the compiler.
 
     The leaves of `own` and of the result start with the one batch axis, which stays sharded.
     """
     mesh = _mesh_of((own, shared))
+    if varying := frozenset().union(*map(unstable.varying_axes, jax.tree.leaves((own, shared)))):
+        return _on_this_shard(function, varying, own, shared)
     if not mesh.explicit_axes:
         return function(own, shared)
     axes = [jax.typeof(leaf).sharding.spec[0] for leaf in jax.tree.leaves(own)]

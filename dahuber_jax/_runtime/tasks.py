@@ -42,6 +42,7 @@ class Task:
         gave_up: whether a result must be found again, by `rescue`.
         rescue_is_quick: then a program that must hold the rescue needs nothing else.
         widens: whether concrete data is brought to float64 for this task.
+        gives_rows: whether the result has a value for each row, and so would grow with filler.
         tangent: takes a result and the tangents of some fields too, and gives the result's.
             Without it, JAX differentiates `run`.
     """
@@ -61,6 +62,7 @@ class Task:
     rescue: "Task | None" = None
     rescue_is_quick: bool = False
     widens: bool = False
+    gives_rows: bool = False
     tangent: Callable[[Any, Policy, Fields, Any, Fields], Any] | None = None
 
     def batch_shapes(self, fields: Fields) -> dict[str, Shape]:

@@ -7,15 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from . import unstable
-from .chunks import differentiable_sweep, itemsize, map_chunks, rescued, sweep
+from .chunks import differentiable_sweep, is_one_kernel, itemsize, map_chunks, rescued, sweep
 from .host import run_on_host
+from .ladder import is_on_ladder, rung
 from .meshes import on_each_device, with_automatic_axes
 from .policy import Policy, is_off_host, policy_for
+from .precision import is_traced
 from .programs import program
-from .tasks import Fields, Job, Packed, Task
+from .pullbacks import pair_name, pullback_of
+from .tasks import N_ROWS, Fields, Job, Packed, Task
 
 
 def _over_batch_axes(run_flat: Callable[[Job, Fields], Packed], job: Job, fields: Fields) -> Packed:
@@ -99,7 +103,7 @@ def _values(job: Job, fields: Fields) -> Packed:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _by_own_rule(job: Job, fields: Fields) -> Packed:
-    if any(map(is_off_host, fields.values())):
+    if job.task.gives_rows or any(map(is_off_host, fields.values())):
         return _values(job, fields)
     # Outside `jit`, derivatives start from concrete values, which the host solves sooner.
     dtype = jnp.dtype(f"float{8 * itemsize(fields)}")
@@ -129,6 +133,22 @@ def _tangents(job: Job, fields: Fields, packed: Packed, dots: Fields) -> Array:
     return with_automatic_axes(of_all, *zip(*parts, strict=True))
 
 
+def _tangents_with_pullback(job: Job, fields: Fields, packed: Packed, dots: Fields) -> Array:
+    """`_tangents`, whose transpose is a task of its own, and so runs in a kernel."""
+    layout = packed.layout
+    pullback = Job(pullback_of(job.task), (job.settings, layout, tuple(dots)), job.policy)
+
+    def forward(point: tuple[Array, Fields], dots: Fields) -> Array:
+        return _tangents(job, point[1], Packed(point[0], layout), dots)
+
+    def backward(point: tuple[Array, Fields], cotangent: Array) -> Fields:
+        pair = {pair_name(job.task): jnp.stack([point[0], cotangent], axis=-2)}
+        pulled = _by_own_rule(pullback, point[1] | pair)
+        return _unpack(pulled.layout, pulled.rows)
+
+    return unstable.with_transpose(forward, backward, (packed.rows, fields), dots)
+
+
 def _own_rule(job: Job, primals: Any, tangents: Any) -> tuple[Packed, Packed]:
     (fields,), (all_dots,) = primals, tangents
     packed = _by_own_rule(job, fields)
@@ -138,7 +158,12 @@ def _own_rule(job: Job, primals: Any, tangents: Any) -> tuple[Packed, Packed]:
         if not isinstance(dot, jax.custom_derivatives.SymbolicZero)
         and fields[name].dtype.kind == "f"
     }
-    rows = _tangents(job, fields, packed, dots) if dots else jnp.zeros_like(packed.rows)
+    if not dots:
+        return packed, Packed(jnp.zeros_like(packed.rows), packed.layout)
+    # The cotangent of a shared field is a sum over the batch, which a task cannot give.
+    batched = job.task.batch_shapes(fields)
+    fits_kernel = is_one_kernel(job, fields) and (not batched or dots.keys() <= batched.keys())
+    rows = (_tangents_with_pullback if fits_kernel else _tangents)(job, fields, packed, dots)
     return packed, Packed(rows, packed.layout)
 
 
@@ -156,8 +181,29 @@ def _by_autodiff(job: Job, fields: Fields) -> Packed:
 _unpack = program(lambda layout, rows: Packed(rows, layout).unpack())
 
 
+@program
+def _filled(static: tuple[Task, int], fields: Fields) -> Fields:
+    task, length = static
+    places = jnp.arange(length) * (jnp.arange(length) < task.size(fields)[0])
+    return {
+        name: value.take(places, -len(task.axes[name])) if task.has_rows(name) else value
+        for name, value in fields.items()
+    }
+
+
+def _on_ladder(task: Task, fields: Fields) -> Fields:
+    """Concrete fields on a device, with their rows filled up to a rung if that copies little."""
+    n, width = task.size(fields)
+    size = math.prod(jnp.broadcast_shapes(*task.batch_shapes(fields).values()))
+    if not is_on_ladder(n, width * size):
+        return fields
+    return {N_ROWS: np.int32(n)} | _filled((task, rung(n, width, size)), fields)
+
+
 def run_traced(task: Task, settings: Hashable, fields: Fields) -> Any:
     """The results for fields that are JAX arrays, whose floats have one type."""
     job = Job(task, settings, policy_for(*fields.values()))
+    if job.policy.is_one_accelerator and not is_traced(*fields.values()):
+        fields = _on_ladder(task, fields)
     packed = _over_batch_axes(_by_own_rule if task.tangent else _by_autodiff, job, fields)
     return _unpack(packed.layout, packed.rows)

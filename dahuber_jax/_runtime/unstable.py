@@ -6,12 +6,12 @@ Releases are admitted by minor series. On a later one the package works as befor
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
 Jaxpr = Any  # JAX has moved and merged its open and closed classes between series.
@@ -156,6 +156,71 @@ def by_platform(function: Callable[[str, Any], T], home: str, arguments: Any) ->
         *jax.tree.leaves(arguments), traced=traced, home=home, retrace=lambda p: trace(p)[0]
     )
     return jax.tree.unflatten(jax.tree.structure(result), leaves)
+
+
+_retyped = Primitive("retyped")
+_retyped.def_abstract_eval(
+    lambda aval, *, varying: aval.update(
+        manual_axis_type=jax.sharding.ManualAxisType(varying=varying)
+    )
+)
+mlir.register_lowering(_retyped, lambda context, value, *, varying: [value])
+batching.defvectorized(_retyped)
+ad.deflinear2(_retyped, lambda cotangent, value, **_: [retyped(cotangent, varying_axes(value))])
+
+
+def varying_axes(value: Any) -> frozenset[Hashable]:
+    """Inside `shard_map`, the mesh axes along which its type says that a value differs."""
+    if not IS_ADMITTED:
+        return frozenset()  # The caller then passes `check_vma=False`.
+    aval = value.aval if ad.is_undefined_primal(value) else jax.typeof(value)
+    return aval.manual_axis_type.varying
+
+
+def retyped(value: jax.Array, varying: frozenset[Hashable]) -> jax.Array:
+    """The same value, said to vary along these axes. Nothing checks that."""
+    return _retyped.bind(value, varying=varying)
+
+
+def _transposed_linear(cotangent: Any, *operands: Any, rules: Any, structure: Any) -> list[Any]:
+    point = structure.unflatten(operands)[0]
+    pulled = jax.tree.leaves(rules[1](point, ad.instantiate_zeros(cotangent)))
+    padded = zip(operands, [None] * (len(operands) - len(pulled)) + pulled, strict=True)
+    return [value if ad.is_undefined_primal(operand) else None for operand, value in padded]
+
+
+def _forward(*operands: Any, rules: Any, structure: Any) -> Any:
+    return rules[0](*structure.unflatten(operands))
+
+
+def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    forward = functools.partial(_forward, **params)
+    return jax.jvp(forward, primals, tuple(map(ad.instantiate_zeros, tangents)))
+
+
+_linear = Primitive("linear")
+_linear.def_impl(_forward)
+_linear.def_abstract_eval(lambda *avals, **params: avals[0])
+mlir.register_lowering(_linear, mlir.lower_fun(_forward, multiple_results=False))
+ad.primitive_jvps[_linear] = _linear_jvp
+ad.primitive_transposes[_linear] = _transposed_linear
+batching.primitive_batchers[_linear] = lambda operands, axes, **params: (
+    jax.vmap(functools.partial(_forward, **params), tuple(axes))(*operands),
+    0,
+)
+
+
+def with_transpose(
+    forward: Callable[[Any, T], jax.Array], backward: Callable[[Any, Any], T], point: Any, dots: T
+) -> jax.Array:
+    """`forward(point, dots)`, which is linear in `dots`, with `backward` as its transpose.
+
+    Unlike `jax.custom_vjp`, it keeps forward mode. The result is shaped like `point`'s first leaf.
+    """
+    if not IS_ADMITTED:
+        return forward(point, dots)
+    leaves, structure = jax.tree.flatten((point, dots))
+    return _linear.bind(*leaves, rules=(forward, backward), structure=structure)
 
 
 def evaluate(closed: Jaxpr, constants: list[Any], *arguments: Any) -> list[Any]:

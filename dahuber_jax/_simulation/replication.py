@@ -11,15 +11,28 @@ import numpy as np
 from jax import Array, lax
 
 from .._runtime import unstable
-from .._runtime.policy import default_platform
+from .._runtime.policy import policy_for
 from .fingerprints import Fingerprint, fingerprint, is_key, key_free
 from .lapack import one_matrix_at_a_time
 from .splitting import Part, split, whole
 
-# Bytes of a chunk's largest array. A CPU's fit its cache. An accelerator holds several at once.
-_CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**18, 2**27
-# A CPU's block takes long enough to hide the call. Split programs hold its data in memory.
-_CPU_BLOCK_BYTES, _CPU_SPLIT_BLOCK_BYTES = 2**24, 2**22
+
+class Room(NamedTuple):
+    """Bytes of the largest array: in a chunk, in a block, and in a block of split programs."""
+
+    chunk: int
+    block: int
+    split_block: int
+
+
+# A chunk fits the cache, and a block hides the call. Split programs hold their data in memory.
+CPU_ROOM = Room(2**18, 2**24, 2**22)
+# A block is one chunk, of which the device holds several at once.
+ACCELERATOR_ROOM = Room(2**29, 0, 2**27)
+
+
+def _room() -> Room:
+    return CPU_ROOM if policy_for().on_cpu else ACCELERATOR_ROOM
 
 
 def _bytes(shapes: Iterable[Any]) -> list[int]:
@@ -122,13 +135,12 @@ def _traced(replicate: Callable[..., Any], key: Array, point: Any) -> tuple[unst
 
 
 def _stage(part: Part, n_own: int, chunk: int, capacity: int) -> Stage:
-    on_cpu = default_platform() == "cpu"
+    on_cpu = policy_for().on_cpu
     return Stage(part.program, fingerprint(part.program), n_own, chunk, capacity, on_cpu)
 
 
 def _chunk(program: unstable.Jaxpr) -> int:
-    room = _CPU_CHUNK_BYTES if default_platform() == "cpu" else _ACCELERATOR_CHUNK_BYTES
-    return max(1, room // _largest_bytes(program))
+    return max(1, _room().chunk // _largest_bytes(program))
 
 
 def trace_whole(
@@ -137,8 +149,7 @@ def trace_whole(
     """`replicate(key, *point)` as one stage."""
     closed, structure = _traced(replicate, key, point)
     (part,), chunk = whole(closed, [key]), chunk or _chunk(closed)
-    room = _CPU_BLOCK_BYTES if default_platform() == "cpu" else 0
-    capacity = chunk * max(1, room // (_largest_bytes(closed) * chunk))
+    capacity = chunk * max(1, _room().block // (_largest_bytes(closed) * chunk))
     return Replication((_stage(part, 1, chunk, capacity),), [part.shared], structure, False)
 
 
@@ -146,11 +157,10 @@ def trace_split(replicate: Callable[[Array], Any], key: Array) -> Replication:
     """`replicate(key)` as its draws and then its estimators. Chunks divide each other."""
     closed, structure = _traced(replicate, key, ())
     parts = split(closed, [key])
-    room = _CPU_SPLIT_BLOCK_BYTES if default_platform() == "cpu" else _ACCELERATOR_CHUNK_BYTES
     # The last stage alone sets the capacity, so that other draws leave that stage as it is.
     last = parts[-1].program
     held = max(*_bytes([*last.in_avals[len(parts[-1].shared) :], *last.out_avals]))
-    capacity = _power_of_two(room // max(held, _largest_bytes(last) // 4))
+    capacity = _power_of_two(_room().split_block // max(held, _largest_bytes(last) // 4))
     stages = tuple(
         _stage(
             part,

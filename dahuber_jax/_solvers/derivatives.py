@@ -50,10 +50,8 @@ def _implicit(
     pushed = _push(lambda problem: equations(root, problem), problem, dots)
     jacobian = jax.linearize(lambda root: equations(root, problem), root)[1]
 
-    data, at = lax.stop_gradient((problem, root))
-    last = jnp.zeros_like(at).at[-1].set(1)
-    column = jax.jvp(lambda root: equations(root, data), (at,), (last,))[1]
-    row = jax.grad(lambda root: equations(root, data)[-1])(at)
+    last = (jnp.arange(len(root)) == len(root) - 1).astype(root.dtype)
+    column, (row,) = lax.stop_gradient((jacobian(last), jax.linear_transpose(jacobian, root)(last)))
 
     def solver(column: Array, row: Array) -> Callable[[Any, Array], Array]:
         def solve(_: Any, side: Array) -> Array:

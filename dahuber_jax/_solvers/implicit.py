@@ -15,7 +15,7 @@ from .._model.penalty import Penalty
 from .._model.problem import Problem, Settings, Stage, Status
 from .._numerics.rows import LARGE, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
-from .._runtime.branches import when
+from .._runtime.stragglers import rarely
 from .truncation import clipped_mean
 from .working_set import Indices, on_working_set, with_intercept
 
@@ -38,9 +38,8 @@ def design_at(problem: Problem, settings: Settings, center: Array | None) -> Des
     if problem.X is None or center is None:
         return Design.of_mean(problem.y)
     centered = _finite(problem.X - lax.stop_gradient(center)[None, :])
-    return Design(
-        centered, jnp.zeros_like(center), settings.fit_intercept, settings.policy
-    ).copied()
+    design = Design(centered, jnp.zeros_like(center), settings.fit_intercept, settings.policy)
+    return design.stored() if settings.policy.in_kernel else design.copied()
 
 
 def residuals_at(problem: Problem, design: Design, theta: Array) -> Array:
@@ -84,7 +83,7 @@ def hessian_basis(
         return rank_revealing_basis(hessian_in, start, jnp.ones_like(start[0]))[0]
 
     basis, sound = cholesky_basis(hessian_in(None), used)
-    return when(~sound, revealed, basis)
+    return rarely(~sound, revealed, basis, design.policy)
 
 
 def _solve_on_support(
@@ -149,7 +148,8 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
     )
     unit = _unit(tau)
     data, solved = lax.stop_gradient((problem, stage))
-    design = design_at(data, settings, center)
+    X, own_design = problem.X, design_at(problem, settings, center)
+    design = _frozen(own_design)
     r = residuals_at(data, design, solved.theta)
     rounding = 4 * jnp.finfo(r.dtype).eps * jnp.abs(_finite(data.y))
     tied = jnp.abs(r) <= 4 * solved.working_tau + rounding
@@ -166,10 +166,11 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         stated = Equations.of(
             _in_units(problem, unit, is_free, solved.working_tau), settings, solved.size
         )
-        design = design_at(problem, settings, center)
+        design = own_design if problem.X is X else design_at(problem, settings, center)
         r = clip(residuals_at(problem, design, theta * unit) / unit, FAR)
         tied_scores = weigh(jnp.where(tied, r, 0), stated.mass)
-        balance = -design.pull(jnp.where(collapsed, tied_scores, tau * stated.row_scores(r / tau)))
+        scores = tau * stated.row_scores(r / tau)
+        balance = -design.pull(jnp.where(collapsed, tied_scores, scores))
         if penalized:
             penalty = Penalty.of(problem, settings, _deviations(problem, design))
             slopes = penalty.times(_finite(problem.penalty) / unit).derivative(theta)

@@ -12,7 +12,7 @@ from jax import lax
 
 from .._estimators.dispatch import for_each_replication
 from .._inputs.arrays import as_array, for_reading, mask_of, rearranged
-from .._inputs.data import Axis, _broadcast, sample_problem
+from .._inputs.data import Axis, broadcast_to, sample_problem
 from .._inputs.options import as_loss, numeric_options
 from .._inputs.pairing import like
 from .._inputs.weights import observation_count, without_dropped_rows
@@ -94,7 +94,7 @@ def _paired(
     shape = _common_shape(fitted.shape, observed.shape)
 
     def laid_out(array: AnyArray) -> AnyArray:
-        return sample_problem(_broadcast(array, shape), axis, name="predictions").y
+        return sample_problem(broadcast_to(array, shape), axis, name="predictions").y
 
     masks = [laid_out(mask) for mask in map(mask_of, (predictions, targets)) if mask is not None]
     whole = targets if observed.shape == shape else np.broadcast_to(False, shape)
