@@ -1,6 +1,7 @@
 """Checks that need a process of their own: `python -m tests.scripts NAME [ARGUMENTS]`."""
 
 import atexit
+import functools
 import os
 import re
 import sys
@@ -61,16 +62,23 @@ def meshes():
         assert_close(dh.huber_mean(rows[1]).mean, dh.huber_mean(y[3]).mean, 1e-3)
         by_keyword = jax.jit(lambda y: dh.huber_mean(y, axis=1).mean, in_shardings=split).lower(y)
         assert "all-gather" not in by_keyword.compile().as_text()
-        means = jax.shard_map(
-            lambda y: dh.huber_mean(y, axis=1).mean,
-            mesh=mesh,
-            out_specs=split.spec,
-            in_specs=split.spec,
-        )
-        assert_close(jax.jit(means)(batch[1]), dh.huber_mean(y, axis=1).mean, 1e-3)
         with jax.set_mesh(mesh):
             slope = jax.jit(jax.grad(lambda y: dh.huber_mean(y, axis=1).mean.sum()))(batch[1])
         assert_close(np.sum(np.asarray(slope), axis=1), 1, 1e-3)
+
+    def squares(y, z):
+        return dh.huber_mean(y, axis=1, z=z).mean ** 2
+
+    by_shard = jax.shard_map(
+        squares, mesh=mesh, in_specs=(split.spec, jax.P()), out_specs=split.spec
+    )
+    with jax.set_mesh(mesh):
+        pulled = jax.jit(jax.grad(lambda *a: by_shard(*a).sum(), (0, 1)))(batch[1], 4.0)
+    jax.tree.map(
+        functools.partial(assert_close, tol=1e-3),
+        jax.device_get(pulled),
+        jax.grad(lambda *a: squares(*a).sum(), (0, 1))(y, 4.0),
+    )
 
     one = NamedSharding(jax.make_mesh((1,), ("part",)), PartitionSpec("part"))
     assert_close(dh.huber_mean(jax.device_put(y[0], one)).mean, dh.huber_mean(y[0]).mean)

@@ -184,7 +184,7 @@ _unpack = program(lambda layout, rows: Packed(rows, layout).unpack())
 @program
 def _filled(static: tuple[Task, int], fields: Fields) -> Fields:
     task, length = static
-    places = jnp.arange(length) * (jnp.arange(length) < task.size(fields)[0])
+    places = np.arange(length) * (np.arange(length) < task.size(fields)[0])
     return {
         name: value.take(places, -len(task.axes[name])) if task.has_rows(name) else value
         for name, value in fields.items()
