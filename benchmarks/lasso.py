@@ -1,10 +1,13 @@
-"""The Lasso against skglm's bare solver at the same τ and accuracy, and against `tfhuber.cvlasso`.
+"""The Lasso's speed: against skglm at the same τ and accuracy, scikit-learn and tfHuber.
 
-    python -m benchmarks.lasso
+    python -m benchmarks.lasso [--only fits squares tfhuber calls] [--baseline CHECKOUT]
 
-skglm gets standardised column-major data, prepared outside the clock. We get the raw data.
+The peers get standardised column-major data, prepared outside the clock. We get the raw data.
 """
 
+import argparse
+import contextlib
+import functools
 import pathlib
 
 import jax
@@ -19,8 +22,9 @@ from .timing import (
     best_time,
     describe_machine,
     duration,
+    in_fresh_process,
+    interleaved,
     optional,
-    seconds,
     sparse_regressions,
     timed,
 )
@@ -50,8 +54,8 @@ def problems():
             yield "rat eye, 120 × 200", table[..., 1:], table[..., 0], 0.25, [penalty]
 
 
-def time_skglm(X, y, tau, penalties):
-    """The time for each data set, and the error at the last penalty."""
+def skglm_fits(X, y, tau, penalties):
+    """A function that fits each data set, and its error at the last penalty."""
     from skglm.datafits import Huber
     from skglm.penalties import L1
     from skglm.solvers import AndersonCD
@@ -78,14 +82,13 @@ def time_skglm(X, y, tau, penalties):
         np.full(len(y), tau),
         penalty=penalties[-1],
     )
-    return best_time(solve_all, 0.7, 2) / len(y), errors.largest()
+    return solve_all, errors.largest()
 
 
 def compare_fits():
     table = Table(
         "work",
         "nonzero",
-        "first call",
         "ours",
         "error",
         "skglm",
@@ -108,24 +111,70 @@ def compare_fits():
         def fixed(tau=tau, tol=tol, fit=fit):
             return fit(tau=tau, tol=tol)
 
-        first, ours = seconds(fixed), best_time(fixed) / len(y)
         result, design = jax.tree.map(lambda leaf, few=few: np.asarray(leaf)[few], (fixed(), X))
         error = certificate.fit_errors(result, design, y[few])[0].largest()
-        peer = ["absent", "", ""]
+        solvers, peer = [fixed, fit], ["absent", "", ""]
         if optional("skglm"):
-            elapsed, peer_error = time_skglm(design, y[few], tau, penalties)
+            solve_all, peer_error = skglm_fits(design, y[few], tau, penalties)
+            solvers.append(solve_all)
+        times = interleaved(*solvers, budget=1.0)
+        ours, adaptive = times[:2] / len(y)
+        for elapsed in times[2:] / len(design):
             peer = [duration(elapsed), f"{peer_error:.0e}", f"{elapsed / ours:.1f}"]
-        fit()
         nonzero = round(np.count_nonzero(result.coef) / len(result.coef))
-        table.row(
-            label,
-            nonzero,
-            duration(first),
-            duration(ours),
-            f"{error:.0e}",
-            *peer,
-            duration(best_time(fit, 0.3, 2) / len(y)),
-        )
+        table.row(label, nonzero, duration(ours), f"{error:.0e}", *peer, duration(adaptive))
+
+
+def least_squares_twins():
+    """A label, our call and scikit-learn's."""
+    from sklearn.linear_model import LassoCV, lasso_path
+
+    def data(n, d, nonzero):
+        (X,), (y,), _ = sparse_regressions(1, n, d, nonzero, noise=NOISES["t(3)"])
+        return (X, y), (np.asfortranarray((X - X.mean(0)) / X.std(0)), y - y.mean())
+
+    raw, standard = data(250, 1000, 15)
+    grid = np.geomspace(3, 0.05, 50)
+    ours = functools.partial(dh.huber_lasso_path, *raw, grid)
+    peer = functools.partial(lasso_path, *standard, alphas=grid)
+    yield "path of 50, 250 × 1,000", ours, peer
+    # Its default tolerance leaves errors near 1e-3 in the equations that we solve to 1e-7.
+    yield "the same, at our accuracy", ours, functools.partial(peer, tol=1e-8, max_iter=10**5)
+    for n, d, nonzero in [(250, 1000, 15), (50_000, 10, 5), (500_000, 10, 5)]:
+        raw, standard = data(n, d, nonzero)
+        ours = functools.partial(dh.huber_lasso_cv, *raw)
+        yield f"cross-validation, {n:,} × {d:,}", ours, functools.partial(LassoCV().fit, *standard)
+
+
+def compare_least_squares():
+    if optional("sklearn"):
+        table = Table("work", "ours", "scikit-learn", "ours over it", first=34)
+        for label, *calls in least_squares_twins():
+            ours, peer = interleaved(*calls, budget=1.0, least=3)
+            table.row(label, duration(ours), duration(peer), f"{ours / peer:.2f}")
+
+
+CALLS = {
+    "a penalty": "dh.huber_lasso(X[0], y[0], 0.3)",
+    "automatic": "dh.huber_lasso(X[0], y[0])",
+    "cross-validation": "dh.huber_lasso_cv(X[0], y[0])",
+    "jit(grad)": "gradient(y[0], X[0])",
+    "a batch of 100": "dh.huber_lasso(X, y, 0.3)",
+}
+SETUP = """X, y, _ = sparse_regressions(100, 200, 500, 5, noise=NOISES["t(3)"])
+gradient = jax.jit(jax.grad(lambda y, X: dh.huber_lasso(X, y, 0.3).coef.sum()))"""
+
+
+def compare_calls(checkouts):
+    """First and later calls in a new process, for the package in each of these folders."""
+    table = Table("200 × 500: first call / later calls", *checkouts, first=35, width=18)
+    for label, statement in CALLS.items():
+        cells = []
+        for checkout in checkouts:
+            with contextlib.chdir(checkout):
+                run = in_fresh_process(statement, SETUP, budget=0.3)
+            cells.append(f"{duration(run.first)} / {duration(run.warm)}")
+        table.row(label, *cells)
 
 
 def compare_cross_validation():
@@ -153,6 +202,21 @@ def compare():
     compare_cross_validation()
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", default=["fits", "squares", "tfhuber", "calls"])
+    parser.add_argument("--baseline", nargs="*", default=[], help="checkouts of other versions")
+    arguments = parser.parse_args()
+    parts = {
+        "fits": compare_fits,
+        "squares": compare_least_squares,
+        "tfhuber": compare_cross_validation,
+        "calls": lambda: compare_calls([".", *arguments.baseline]),
+    }
     describe_machine()
-    compare()
+    for name in arguments.only:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

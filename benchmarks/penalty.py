@@ -41,6 +41,12 @@ def read_table(package, name, response, dropped):
     return pd.get_dummies(table).to_numpy(float), y
 
 
+def splits(n, count):
+    """The training rows and the test rows of each random split."""
+    orders = np.array([np.random.default_rng(seed).permutation(n) for seed in range(count)])
+    return np.split(orders, [int(TRAINING_SHARE * n)], axis=1)
+
+
 def lasso_cv_predictions(X, y, new, seed=None):
     """With a `seed`, its folds are shuffled."""
     from sklearn.linear_model import LassoCV
@@ -60,8 +66,7 @@ def on_real_tables(n_splits):
     )
     for package, name, response, dropped in TABLES:
         X, y = read_table(package, name, response, dropped)
-        orders = np.array([np.random.default_rng(s).permutation(len(y)) for s in range(n_splits)])
-        train, test = np.split(orders, [int(TRAINING_SHARE * len(y))], axis=1)
+        train, test = splits(len(y), n_splits)
         predictions = [
             list(map(lasso_cv_predictions, X[train], y[train], X[test])),
             dh.huber_lasso(X[train], y[train]).predict(X[test]),

@@ -1,9 +1,10 @@
 """SCAD and MCP: what they select with nothing tuned, and their speed against skglm.
 
-python -m benchmarks.selection [--only recovery null speed] [--replications 50] [--shape 200 500]
+python -m benchmarks.selection [--only recovery null prediction speed] [--shape 200 500]
 """
 
 import argparse
+import functools
 import itertools
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 import dahuber_jax as dh
 
 from . import certificate
-from .timing import NOISES, Table, best_time, duration, optional, sparse_regressions
+from .penalty import TABLES, read_table, splits
+from .timing import NOISES, Table, duration, interleaved, optional, sparse_regressions
 
 KINDS = ("l1", "scad", "mcp")
 LAWS = {
@@ -47,11 +49,14 @@ def summarize(coef, slopes, oracle):
 
 def recovery(count, shape, largest):
     print("ℓ2 error over the oracle's / true slopes found / selected slopes that are false")
-    table = Table("true slopes, correlation, noise", *KINDS, first=31, width=18)
+    table = Table(
+        "true slopes, correlation, noise", *KINDS, "mcp, cross-validated", first=31, width=18
+    )
     for cell in itertools.product((3, 10, 20), (0, 0.7), LAWS):
         X, y, slopes = draw(count, shape, *cell, largest)
         oracle = oracle_error(X, y, slopes)
         fits = [dh.huber_lasso(X, y, kind=kind) for kind in KINDS]
+        fits.append(dh.huber_lasso_cv(X, y, kind="mcp", n_penalties=20).fit)
         table.row(", ".join(map(str, cell)), *(summarize(f.coef, slopes, oracle) for f in fits))
 
 
@@ -61,6 +66,21 @@ def null(count, shape):
         X, y, _ = draw(count, shape, 0, correlation, law)
         shares = (np.mean(~dh.huber_lasso(X, y, kind=kind).coef.any(1)) for kind in KINDS)
         table.row(f"{correlation}, {law}", *(f"{share:.0%}" for share in shares))
+
+
+def prediction(n_splits=10):
+    print("Held-out RMSE over the Lasso's, and slopes selected: medians over the splits")
+    table = Table("table, response", "shape", *KINDS, first=34)
+    for source in TABLES:
+        X, y = read_table(*source)
+        train, test = splits(len(y), n_splits)
+        fits = [dh.huber_lasso(X[train], y[train], kind=kind) for kind in KINDS]
+        errors = [np.linalg.norm(fit.predict(X[test]) - y[test], axis=1) for fit in fits]
+        cells = (
+            f"{np.median(error / errors[0]):.2f}, {np.median(np.count_nonzero(fit.coef, 1)):.0f}"
+            for fit, error in zip(fits, errors, strict=True)
+        )
+        table.row(", ".join(source[1:3]), "{} × {}".format(*X.shape), *cells)
 
 
 def skglm_solver(kind, penalty, tau):
@@ -92,16 +112,13 @@ def speed(count, shape, tau=4.0):
         # skglm's tolerance is absolute, and ours is relative to rms(ψ).
         given = {"penalty": penalty, "kind": kind, "tau": tau}
         calls = [{**given, "tol": 1e-6 / (tau / 2)}, {"kind": kind}, {}]
-        fit, *_ = (dh.huber_lasso(X, y, **options) for options in calls)
-        ours, automatic, lasso = (
-            best_time(lambda X=X, y=y, options=options: dh.huber_lasso(X, y, **options), 0.3)
-            for options in calls
-        )
-        peer = ["absent", "", ""]
+        solvers = [functools.partial(dh.huber_lasso, X, y, **options) for options in calls]
         if optional("skglm"):
             solve, data = skglm_solver(kind, penalty, tau), list(map(np.asfortranarray, X))
-            w = np.array(list(map(solve, data, y)))
-            elapsed = best_time(lambda s=solve, data=data, y=y: list(map(s, data, y)), 0.3)
+            solvers.append(lambda solve=solve, data=data, y=y: np.array(list(map(solve, data, y))))
+        (ours, automatic, lasso, *others), peer = interleaved(*solvers, least=3), ["absent", "", ""]
+        for elapsed in others:
+            fit, w = solvers[0](), solvers[-1]()
             ratio = mean_objective(X, y, fit.intercept, fit.coef, **given)
             ratio /= mean_objective(X, y, w[:, -1], w[:, :-1], **given)
             peer = [duration(elapsed / count), f"{elapsed / ours:.1f}", f"{ratio:.4f}"]
@@ -111,7 +128,7 @@ def speed(count, shape, tau=4.0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", default=["recovery", "null", "speed"])
+    parser.add_argument("--only", nargs="+", default=["recovery", "null", "prediction", "speed"])
     parser.add_argument("--replications", type=int, default=50)
     parser.add_argument("--shape", type=int, nargs=2, default=[200, 500])
     parser.add_argument("--largest-slope", type=float, default=2.0)
@@ -121,6 +138,8 @@ def main():
         recovery(count, shape, arguments.largest_slope)
     if "null" in arguments.only:
         null(4 * count, shape)
+    if "prediction" in arguments.only:
+        prediction()
     if "speed" in arguments.only:
         speed(count, shape)
 
