@@ -138,7 +138,7 @@ def least_squares_twins():
     ours = functools.partial(dh.huber_lasso_path, *raw, grid)
     peer = functools.partial(lasso_path, *standard, alphas=grid)
     yield "path of 50, 250 × 1,000", ours, peer
-    # Its default tolerance leaves errors near 1e-3 in the equations that we solve to 1e-7.
+    # Its default tolerance leaves errors of 0.015 in the equations that we solve to 5e-8.
     yield "the same, at our accuracy", ours, functools.partial(peer, tol=1e-8, max_iter=10**5)
     for n, d, nonzero in [(250, 1000, 15), (50_000, 10, 5), (500_000, 10, 5)]:
         raw, standard = data(n, d, nonzero)
