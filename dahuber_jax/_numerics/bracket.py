@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+_FIRST_STRIDE = 8  # It is squared at each miss, so any scale is reached in a few moves.
+
 
 class Bracket(NamedTuple):
     """What is known of a function that is negative below its root and positive above it."""
@@ -22,7 +24,7 @@ class Bracket(NamedTuple):
         """No end is known yet. The given point sets the slope of the first secant."""
         zero = jnp.zeros_like(last_x)
         far = zero + jnp.inf
-        return Bracket(zero, far, last_x, last_value, zero + 8, far, far)
+        return Bracket(zero, far, last_x, last_value, zero + _FIRST_STRIDE, far, far)
 
     def is_closed(self) -> Array:
         return (self.low > 0) & (self.high < jnp.inf)

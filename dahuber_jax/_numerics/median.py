@@ -13,8 +13,11 @@ from .._runtime.branches import choose
 from .._runtime.folds import fold
 from .rows import count, smallest_positive, total, weigh
 
-_INTERPOLATED_PASSES = 8
-_ROUGH_PASSES = 2
+_INTERPOLATED_PASSES = 8  # Smooth data needs fewer. After these, every other pass halves the range.
+_ROUGH_PASSES = 2  # One at the guess, and one at its correction.
+_MARGIN = (
+    0.05  # An interpolated pivot stays this share of the range from its ends, to make progress.
+)
 
 
 class _Range(NamedTuple):
@@ -24,6 +27,11 @@ class _Range(NamedTuple):
     high: Array
     low_mass: Array
     high_mass: Array
+
+
+class _Search(NamedTuple):
+    ranges: _Range
+    passes: Array
 
 
 def _float_midpoint(low: Array, high: Array) -> Array:
@@ -60,32 +68,31 @@ def _middle_values(
         low, high, low_mass, high_mass = (jnp.where(first_is_open, v[0], v[1]) for v in ranges)
         missing, excess = n / 2 - low_mass, high_mass - n / 2
         stride = spread / n * (1 + passes * passes).astype(x.dtype)
-        pivot = low + (high - low) * jnp.clip(missing / (missing + excess), 0.05, 0.95)
+        pivot = low + (high - low) * jnp.clip(missing / (missing + excess), _MARGIN, 1 - _MARGIN)
         pivot = jnp.where(high == jnp.inf, low + (missing - 0.5) * stride, pivot)
         pivot = jnp.where(low == -jnp.inf, high - jnp.maximum(excess - 0.5, 0.5) * stride, pivot)
-        # Halving on every other pass bounds the work on any data.
         halve = (passes >= _INTERPOLATED_PASSES) & (passes % 2 == 0)
         pivot = jnp.where(halve, _float_midpoint(low, high), pivot)
         pivot = jnp.where((low <= pivot) & (pivot < high), pivot, low)
         return jnp.where(passes == 0, guess, pivot)
 
-    def narrow(state: tuple[_Range, Array]) -> tuple[_Range, Array]:
-        old, passes = state
+    def narrow(last: _Search) -> _Search:
+        old, passes = last
         mass, below, above = _split(x, weights, next_pivot(old, passes))
         high, high_mass = choose(reaches(mass) & (below < old.high), (below, mass), old[1::2])
         low, low_mass = choose(~reaches(mass) & ~(above <= old.low), (above, mass), old[::2])
         # One observation from the mark, the pivot's neighbour is the answer.
         low = jnp.where(reaches(mass) & ~reaches(mass - lightest), below, low)
         high = jnp.where(~reaches(mass) & reaches(mass + lightest), above, high)
-        return _Range(low, high, low_mass, high_mass), passes + 1
+        return _Search(_Range(low, high, low_mass, high_mass), passes + 1)
 
-    def is_open(state: tuple[_Range, Array]) -> Array:
-        ranges, passes = state
-        return jnp.any(ranges.low < ranges.high) & (passes < limit)
+    def is_open(last: _Search) -> Array:
+        return jnp.any(last.ranges.low < last.ranges.high) & (last.passes < limit)
 
+    # Two ends, each halved once for every bit of a float, on every other pass; and some to spare.
     limit, ones = jnp.where(rough, _ROUGH_PASSES, 32 * x.dtype.itemsize + 32), jnp.ones(2, x.dtype)
     everything = _Range(-jnp.inf * ones, jnp.inf * ones, 0 * ones, n * ones)
-    ranges, passes = lax.while_loop(is_open, narrow, (everything, jnp.int32(0)))
+    ranges, passes = lax.while_loop(is_open, narrow, _Search(everything, jnp.int32(0)))
     if rough is False:
         return ranges.low
     return jnp.where(ranges.low < ranges.high, next_pivot(ranges, passes), ranges.low)

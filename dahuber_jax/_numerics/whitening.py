@@ -51,6 +51,7 @@ def rank_revealing_basis(
     root = dot(second[:, None] * second_vectors.T, first[:, None] * first_vectors.T)
 
     singular, directions = right_singular(root / coarseness[None, :])
+    # The rounding of the steps above is a few tens of eps, and grows slowly with the size.
     kept = singular > (64 + size**0.5) * eps * largest
     inverse = xp.where(kept, 1 / xp.where(kept, singular, 1), 0)
     basis = dot(start, directions.T * inverse[None, :] / coarseness[:, None])

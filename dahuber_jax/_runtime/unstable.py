@@ -133,6 +133,8 @@ def _lower_for(platform: str) -> Callable[..., Any]:
 _by_platform = Primitive("by_platform")
 _by_platform.multiple_results = True
 _by_platform.def_abstract_eval(lambda *_, traced, **others: traced.out_avals)
+# From 0.12 JAX would expand the program's composite operations early. Lowering it does that anyway.
+_by_platform.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
 for _name, _platform in (("cpu", "cpu"), ("cuda", "gpu"), ("rocm", "gpu"), ("tpu", "tpu")):
     mlir.register_lowering(_by_platform, _lower_for(_platform), platform=_name)
 

@@ -20,8 +20,12 @@ from .._numerics.rows import norm
 from .._runtime.branches import choose
 from .._runtime.kernels import long_code_in_kernel
 
-_PATIENCE = 3
-_STUCK = 16
+_PATIENCE = 3  # Tries that fail to halve an error, before it is put down to rounding.
+_STUCK = 16  # After this many, the search makes do with a rough fit.
+_ROUGH = 1e-3  # The relative error of such a fit, which still tells which way τ must go.
+_NEAR = 0.2  # Above this error a descent may be slow for other reasons, so it gets more patience.
+_RESERVE = 1.75  # The tolerance is half of `tol`. This leaves an eighth for rounding the result.
+_APPROACH = 8  # A fixed τ is approached by this factor, so that each fit starts near the last.
 _BRIEF = 64  # Steps for a descent whose error may be only rounding.
 
 
@@ -135,6 +139,7 @@ class Calibration:
 
     @property
     def _max_stride(self) -> float:
+        """The largest factor between two values of τ. Three such steps span a float's digits."""
         return self._eps ** (-1 / 3)
 
     @property
@@ -157,7 +162,7 @@ class Calibration:
     def _step(self, s: _Search) -> _Search:
         # Mixtures of two fits may use the tolerance's reserve, or descent would undo the mixing.
         enough = jnp.where(
-            s.is_mixing, jnp.maximum(1.75 * self.tolerance, self.score_floor), self.tolerance
+            s.is_mixing, jnp.maximum(_RESERVE * self.tolerance, self.score_floor), self.tolerance
         )
         now = self._descend(s, enough)
         policy = self.equations.policy
@@ -169,21 +174,21 @@ class Calibration:
         record = s.descent_record.after(now.error)
         s = s._replace(progress=now, reading=reading, descent_record=record)
 
-        patience = jnp.where(now.error < 0.2, _PATIENCE, 3 * _PATIENCE)
+        patience = jnp.where(now.error < _NEAR, _PATIENCE, 3 * _PATIENCE)
         stalled = (now.error <= reading.floor + self.score_floor) & (record.stalls >= patience)
         stuck, verdict = record.stalls >= _STUCK, self._verdict(s)
         # At the last τ of a collapse, a step that would finish the fit can be too small to take.
         solved = (
             (now.error <= enough)
             | stalled
-            | (stuck & (now.error <= 1e-3) & (verdict == Status.ZERO_SCALE))
+            | (stuck & (now.error <= _ROUGH) & (verdict == Status.ZERO_SCALE))
         )
         s = s._replace(status=jnp.where(solved, verdict, s.status))
         # A fit need not be exact to tell which way τ must go.
-        share = jnp.where(stuck, 1e-3, s.slack)
+        share = jnp.where(stuck, _ROUGH, s.slack)
         moves = solved | (_is_far(s) & (now.error <= share * reading.tau_error))
-        drowned = (s.tau < reading.least / 4) & ~s.was_lifted & (self._fixed is None)
-        following = choose(drowned, self._lifted(s), choose(moves, self._moved(s), s))
+        is_unresolved = (s.tau < reading.least / 4) & ~s.was_lifted & (self._fixed is None)
+        following = choose(is_unresolved, self._lifted(s), choose(moves, self._moved(s), s))
         return choose(self._continues(s), following, s)
 
     def _descend(self, s: _Search, enough: Array) -> Progress:
@@ -241,10 +246,10 @@ class Calibration:
         width = (bracket.high - bracket.low) / tau
         narrow = width <= jnp.maximum(self.tolerance / 8, 4 * self._eps)
         # A bracket that closes on no root was misled by a loose descent: start it again.
-        misled = (narrow | (width <= 1e-3 * tau_error)) & (s.slack > 0)
+        misled = (narrow | (width <= _ROUGH * tau_error)) & (s.slack > 0)
         proposal = jnp.where(misled, implied, proposal)
         if self._fixed is not None:
-            proposal = jnp.maximum(self._fixed, tau / 8)
+            proposal = jnp.maximum(self._fixed, tau / _APPROACH)
         proposal = jnp.maximum(proposal, least)
 
         # Where the fit jumps at one τ, every mixture of its two sides is a fit: bisect those.

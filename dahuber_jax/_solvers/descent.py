@@ -1,7 +1,7 @@
 """The parts of a Newton step that make it descend from any point."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,14 +11,18 @@ from .._numerics.bracket import Bracket
 from .._numerics.factorizations import inverse_cholesky
 from .._numerics.rows import dot, weigh
 
-_TRIALS = 40
-_RIDGE_GROWTH = 64
+_TRIALS = 40  # Enough to bracket a step of any scale, and then to halve it down to rounding.
+_LONGEST_STRIDE = 2.0**24  # Between two trials, which keeps a step within float32's range.
+# A length is good once the slope is within these shares of the first: nearly flat, and not uphill.
+_STILL_FALLING, _BARELY_RISING = 0.05, 1e-3
+_RIDGE_GROWTH = 64  # So that a few attempts reach from rounding to the Hessian's own scale.
+_CLIPPED_SHARE = 1 / 16  # Of the curvature that iteratively reweighted least squares would give.
 
 
 def damped_curvatures(equations: Equations, u: Array, error: Array) -> Array:
     """Row weights for the Hessian. Clipped rows keep a share that vanishes with the error."""
     u = equations.scaled(u)
-    share = jnp.minimum(error, 1) / (16 * jnp.maximum(jnp.abs(u), 1))
+    share = _CLIPPED_SHARE * jnp.minimum(error, 1) / jnp.maximum(jnp.abs(u), 1)
     curvatures = jnp.maximum(equations.loss.unit_curvature(u), share)
     return weigh(equations.by_side(curvatures, u), equations.mass)
 
@@ -46,6 +50,13 @@ def newton_direction(hessian: Array, gradient: Array) -> Array:
     return jnp.where(end.descends, end.step, gradient)
 
 
+class _Trial(NamedTuple):
+    bracket: Bracket
+    length: Array
+    is_found: Array
+    tries: Array
+
+
 def line_search(slope_at: Callable[[Array], Array], first_slope: Array) -> tuple[Array, Array]:
     """Where a convex function of the step length stops falling: a length, and one just past it.
 
@@ -53,20 +64,18 @@ def line_search(slope_at: Callable[[Array], Array], first_slope: Array) -> tuple
     The two lengths are equal unless the minimum is a kink.
     """
 
-    def trial(state: Any) -> Any:
-        bracket, length, _, trials = state
-        slope = slope_at(length) / -first_slope
-        found = (slope > -0.05) & (slope < 1e-3)
-        bracket, proposal = bracket.advance(length, slope, 2.0**24)
-        return bracket, jnp.where(found, length, proposal), found, trials + 1
+    def trial(last: _Trial) -> _Trial:
+        slope = slope_at(last.length) / -first_slope
+        is_found = (slope > -_STILL_FALLING) & (slope < _BARELY_RISING)
+        bracket, proposal = last.bracket.advance(last.length, slope, _LONGEST_STRIDE)
+        return _Trial(bracket, jnp.where(is_found, last.length, proposal), is_found, last.tries + 1)
 
-    def continues(state: Any) -> Array:
-        bracket, _, found, trials = state
-        is_wide = bracket.high > bracket.low * (1 + 4 * jnp.finfo(first_slope.dtype).eps)
-        return ~found & is_wide & (trials < _TRIALS) & (first_slope < 0)
+    def continues(last: _Trial) -> Array:
+        is_wide = last.bracket.high > last.bracket.low * (1 + 4 * jnp.finfo(first_slope.dtype).eps)
+        return ~last.is_found & is_wide & (last.tries < _TRIALS) & (first_slope < 0)
 
     zero = jnp.zeros_like(first_slope)
-    start = (Bracket.open(zero, zero - 1), zero + 1, jnp.asarray(False), jnp.int32(0))
-    bracket, length, found, _ = lax.while_loop(continues, trial, start)
+    first = _Trial(Bracket.open(zero, zero - 1), zero + 1, jnp.asarray(False), jnp.int32(0))
+    bracket, length, found, _ = lax.while_loop(continues, trial, first)
     past = jnp.where(bracket.is_closed(), bracket.high, bracket.low)
     return jnp.where(found, length, bracket.low), jnp.where(found, length, past)

@@ -21,6 +21,7 @@ from .._numerics.rows import PerRow, Scalar, dot, norm, reduce_rows, total, tota
 from .._numerics.whitening import cholesky_basis
 from .._runtime.branches import choose, when
 from .._runtime.folds import fold
+from .._runtime.policy import Policy
 from .._runtime.stragglers import while_loop
 from .secant import Secant
 
@@ -51,7 +52,9 @@ def _status(problem: Problem, error: Scalar, size: Scalar, origin: Scalar, rms: 
     return jnp.where(certified, jnp.int32(Status.CONVERGED), jnp.int32(UNCERTIFIED))
 
 
-def _unless_constant(stage: Stage, problem: Problem, origin: Scalar, suspected: Flag) -> Stage:
+def _unless_constant(
+    stage: Stage, problem: Problem, origin: Scalar, suspected: Flag, policy: Policy
+) -> Stage:
     """The zero-scale fit, if every y is `origin`. Batches of rare events hold many such samples."""
     if problem.tau is not None:
         return stage
@@ -65,9 +68,10 @@ def _unless_constant(stage: Stage, problem: Problem, origin: Scalar, suspected: 
             status=jnp.int32(Status.ZERO_SCALE),
         )
         holds = jnp.all(problem.observed(problem.y) == origin) & problem.has_valid_options()
-        return choose(holds, constant, stage)
+        return choose(suspected & holds, constant, stage)
 
-    return when(suspected, checked, stage)
+    # An accelerator checks as it reads y for its first sums, which costs less than a branch.
+    return checked() if policy.is_one_accelerator else when(suspected, checked, stage)
 
 
 class _MeanIterate(NamedTuple):
@@ -192,7 +196,7 @@ def quick_mean(problem: Problem, settings: Settings) -> Stage:
     status = _status(problem, end.error, jnp.abs(end.mean), origin, end.rms)
     reported = end.tau if problem.tau is None else problem.tau
     stage = Stage(end.mean[None], reported, end.tau, z, one, status, end.passes)
-    return _unless_constant(stage, problem, origin, second == 0).shifted(origin)
+    return _unless_constant(stage, problem, origin, second == 0, settings.policy).shifted(origin)
 
 
 class Factored(NamedTuple):
@@ -344,7 +348,7 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
     status = _status(problem, end.error, norm(end.theta * factored.column_rms), origin, end.rms)
     tau = end.tau if problem.tau is None else problem.tau
     slopes = Stage(end.theta, tau, end.tau, equations.z, size, status, end.steps)
-    slopes = _unless_constant(slopes, problem, origin, (length == 0) & is_sound)
+    slopes = _unless_constant(slopes, problem, origin, (length == 0) & is_sound, settings.policy)
     second = None
     if settings.two_step:
         second = quick_mean(second_step(problem, y - design.fitted(slopes.theta)), settings)

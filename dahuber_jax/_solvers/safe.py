@@ -15,7 +15,7 @@ from .._runtime.kernels import long_code_in_kernel
 from .calibration import Calibrated, Calibration, Progress
 from .descent import damped_curvatures, line_search, newton_direction
 
-_MAX_ITER = 500
+_MAX_ITER = 500  # All but a few in a million of the stress run's problems need fewer.
 
 
 class ColumnSpace(NamedTuple):
