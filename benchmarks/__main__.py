@@ -7,19 +7,20 @@ error of the estimating equations, by `certificate.py`, at the right side that e
 """
 
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 import dahuber_jax as dh
 
-from . import certificate, lasso
+from . import certificate
 from .timing import (
     Table,
-    best_time,
     describe_machine,
     duration,
     in_fresh_process,
+    interleaved,
     least_squares,
     loop,
     optional,
@@ -50,6 +51,7 @@ class Work(NamedTuple):
 
 WORK = [
     Work("mean", 20_000, 100),
+    Work("mean", 23_000, 87),
     Work("mean", 17_000, 130),
     Work("mean", 4_000, 1_000),
     Work("one_step", 2_000, 500, 5),
@@ -117,61 +119,53 @@ def peer_error(results, X, y):
     ).largest()
 
 
-def time_peer(modes, X, y):
-    """The time per fit and the error, in the faster mode."""
-    measured = []
-    for fit in modes:
-        results = list(map(fit, X, y))
-        elapsed = best_time(lambda fit=fit: loop(fit, X, y), 0.4, 2)
-        measured.append((elapsed / len(y), peer_error(results, X, y)))
-    return min(measured)
-
-
 def time_on_one_core(work):
     setup = f"from benchmarks.__main__ import Work\nwork = {work!r}\n"
     setup += "X, y = regressions(work.count, work.n, work.d)"
-    return in_fresh_process("work.run(work.fit, X, y)", setup, cores=1, budget=1.5).warm
+    return in_fresh_process("work.run(work.fit, X, y)", setup, cores=1, budget=0.5).warm
+
+
+def against(work, X, y, modes, part):
+    """Our time per fit; and the peer's time per fit and its error, in its faster mode."""
+    calls = [partial(loop, fit, X[part], y[part]) for fit in modes]
+    pause = 0.1 * (work.d > 10)  # Only large products wake BLAS's threads.
+    ours, *times = interleaved(partial(work.run, work.fit, X, y), *calls, budget=1.5, pause=pause)
+    results = list(map(modes[np.argmin(times)], X[part], y[part]))
+    return ours / work.count, min(times) / len(results), peer_error(results, X[part], y[part])
 
 
 def compare(work, table):
-    """Add our row to the table, and give the peers' rows."""
+    """Add a row for each peer to the table, and give the work's row of floors."""
     X, y = regressions(work.count, work.n, work.d)
-
-    def per_fit(function, budget):
-        return warm_time(lambda: work.run(function, X, y), budget) / work.count
-
-    ours = per_fit(work.fit, 1.5), time_on_one_core(work) / work.count
-    few = slice(0, max(1, 50_000 // work.n))
+    few = slice(0, max(1, 25_000 // work.n))
     error = certificate.fit_errors(work.fit(X[few], y[few]), X[few], y[few])[0].largest()
-    read = per_fit(lambda X, y: (X.max(initial=0), y.max()), 0.2)
-    solve = duration(per_fit(least_squares, 0.3)) if work.d else ""
-    table.row(work, *map(duration, ours), f"{error:.0e}", duration(read), solve)
-
-    rows = []
     for name, (path, modes_of) in PEERS.items():
         module = optional(path)
-        modes, label = modes_of(module, work.kind), "" if rows else work
+        modes = modes_of(module, work.kind)
         if modes and module is None:
-            rows.append((label, name, "absent", "", "", ""))
+            table.row(work, "", "", name, "absent")
         elif modes:
-            part = few if name == "tfhuber" else slice(0, min(20, few.stop))
-            elapsed, error = time_peer(modes, X[part], y[part])
-            ratios = (f"{elapsed / time:.1f}" for time in ours)
-            rows.append((label, name, duration(elapsed), f"{error:.0e}", *ratios))
-    return rows
+            part = few if name == "tfhuber" else slice(0, min(10, few.stop))
+            ours, theirs, their_error = against(work, X, y, modes, part)
+            peer = (name, duration(theirs), f"{their_error:.0e}", f"{theirs / ours:.1f}")
+            table.row(work, duration(ours), f"{error:.0e}", *peer)
+
+    def floor(function):
+        return duration(warm_time(partial(work.run, function, X, y), 0.2) / work.count)
+
+    read = floor(lambda X, y: (X.max(initial=0), y.max()))
+    one_core = duration(time_on_one_core(work) / work.count)
+    return work, one_core, read, floor(least_squares) if work.d else ""
 
 
 def main():
     describe_machine()
-    columns = ("all cores", "one core", "error", "read once", "least squares")
-    table = Table("dahuber_jax, time per fit", *columns, first=38)
+    table = Table("time per fit", "ours", "error", "peer", "time", "error", "ratio", first=38)
     with warnings.catch_warnings(action="ignore"):
-        peers = [row for work in WORK for row in compare(work, table)]
-    columns = ("peer", "time per fit", "error", "over all cores", "over one core")
-    table = Table("work", *columns, first=38)
-    for row in peers:
+        floors = [compare(work, table) for work in WORK]
+    table = Table("time per fit", "ours on one core", "read once", "least squares", first=38)
+    for row in floors:
         table.row(*row)
-    lasso.compare()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import dahuber_jax as dh
 
-from .timing import Table, describe_machine, duration, regressions, sparse_regressions, warm_time
+from .timing import Table, describe_machine, duration, interleaved, regressions, sparse_regressions
 
 CASES = {
     "20,000 means of 100": (
@@ -36,25 +36,26 @@ CASES = {
 }
 
 
-def jitted_time(function, *arguments):
-    return warm_time(functools.partial(jax.jit(function), *arguments), 0.7)
+def ratios(estimate, data):
+    """The value's time; and over it, that with the gradient in y, and in X and y."""
+
+    def objective(X, y):
+        return jnp.sum(estimate(X, y) ** 2)
+
+    functions = [objective, *(jax.value_and_grad(objective, of) for of in (1, (0, 1)))]
+    value, *others = interleaved(
+        *(functools.partial(jax.jit(f), *data) for f in functions), budget=1
+    )
+    return duration(value), *(f"{time / value:.1f}" for time in others)
 
 
 def main():
     describe_machine()
-    table = Table("float64, under jit", "value", "with ∂/∂y", "with ∂/∂X, ∂/∂y", first=30)
-    with jax.enable_x64(True):
-        for name, (estimate, draw) in CASES.items():
-
-            def objective(X, y, estimate=estimate):
-                return jnp.sum(estimate(X, y) ** 2)
-
-            data = tuple(map(jnp.asarray, draw()))
-            value = jitted_time(objective, *data)
-            ratios = [
-                jitted_time(jax.value_and_grad(objective, of), *data) / value for of in (1, (0, 1))
-            ]
-            table.row(name, duration(value), *(f"{ratio:.2f} times" for ratio in ratios))
+    table = Table("under jit", "precision", "value", "with ∂/∂y", "with ∂/∂X, ∂/∂y", first=30)
+    for name, (estimate, draw) in CASES.items():
+        for dtype in ("float32", "float64"):
+            with jax.enable_x64(dtype == "float64"):
+                table.row(name, dtype, *ratios(estimate, [jnp.asarray(v, dtype) for v in draw()]))
 
 
 if __name__ == "__main__":

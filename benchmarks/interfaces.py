@@ -1,6 +1,6 @@
-"""Time the fits and their tools, through each way of calling it and from tiny sizes to large ones.
+"""Time the fits through each way of calling them, and from tiny sizes to large ones.
 
-    python -m benchmarks.interfaces [ways] [sizes] [functions] [first]
+    python -m benchmarks.interfaces [ways] [sizes]
 
 Data is float64 NumPy with lognormal noise, unless a row says otherwise.
 """
@@ -19,11 +19,9 @@ from .timing import (
     Table,
     describe_machine,
     duration,
-    in_fresh_process,
     least_squares,
     optional,
     regressions,
-    sparse_regressions,
     true_values,
     warm_time,
 )
@@ -102,53 +100,7 @@ def time_sizes():
         table.row(f"{n:,} × {d}", *map(duration, times))
 
 
-def functions(X, y, sparse):
-    """The other public functions, on one data set or on a batch."""
-    fit, average = dh.huber_regression(X, y), mean(X, y)
-    yield "huber(r, τ), 500", partial(dh.huber, y, 2.0)
-    yield "solve_tau, 500", partial(dh.solve_tau, y, axis=-1)
-    yield "truncated_mean, 500", partial(dh.truncated_mean, y, axis=-1)
-    yield "whole_sample_loss, 500", partial(dh.whole_sample_loss, y, axis=-1)
-    yield "predict, 500 × 5", partial(fit.predict, X)
-    yield "inference, mean of 500", partial(dh.inference, average, y, axis=-1)
-    yield "inference, 500 × 5", partial(dh.inference, fit, X, y)
-    yield "influence, 500 × 5", partial(dh.influence, fit, X, y)
-    yield "huber_cov, 500 × 5", partial(dh.huber_cov, X)
-    yield "huber_lasso, automatic, 100 × 200", partial(dh.huber_lasso, *sparse)
-    yield "huber_lasso_path, 100 × 200", partial(dh.huber_lasso_path, *sparse)
-    yield "huber_lasso_cv, 100 × 200", partial(dh.huber_lasso_cv, *sparse)
-
-
-def time_functions():
-    table = Table("time per data set", "one call", "in a batch")
-    (X, y), sparse = regressions(1000, 500, 5), sparse_regressions(10, 100, 200, 5)[:2]
-    singles = functions(X[0], y[0], [part[0] for part in sparse])
-    for (name, one), (_, batch) in zip(singles, functions(X, y, sparse), strict=True):
-        count = len(sparse[1]) if "lasso" in name else len(y)
-        table.row(name, duration(warm_time(one)), duration(warm_time(batch) / count))
-
-
-def time_first_calls():
-    table = Table("first call, in a new process", "one", "a batch", "under jit")
-    for name, fit, shape in [
-        ("mean, 100", "mean", (100, 0)),
-        ("one step, 500 × 5", "one_step", (500, 5)),
-        ("two steps, 500 × 5", "two_steps", (500, 5)),
-        ("Lasso, 250 × 1,000", "lasso", (250, 1000)),
-        ("the same, at the automatic penalty", "dh.huber_lasso", (250, 1000)),
-    ]:
-        setup = "from benchmarks.interfaces import *\n"
-        setup += f"X, y = regressions(8, *{shape})\njitted = jax.jit({fit})"
-        calls = [f"{fit}(X[0], y[0])", f"{fit}(X, y)", "jitted(X[0], y[0])"]
-        table.row(name, *(duration(in_fresh_process(call, setup).first) for call in calls))
-
-
-TABLES = {
-    "ways": time_ways,
-    "sizes": time_sizes,
-    "functions": time_functions,
-    "first": time_first_calls,
-}
+TABLES = {"ways": time_ways, "sizes": time_sizes}
 
 
 def main():

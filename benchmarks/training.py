@@ -13,7 +13,7 @@ import optax
 
 import dahuber_jax as dh
 
-from .timing import Table, describe_machine, duration, regressions, seconds
+from .timing import Table, describe_machine, duration, interleaved, regressions
 
 BATCH_SIZES = (16, 32, 256, 1024)
 TARGETS = (
@@ -136,11 +136,6 @@ def noise():
         table.row(size, *(f"{np.median(each):.2f}" for each in errors))
 
 
-def median_times(functions, repeats=7):
-    """Of interleaved runs, after one that compiles."""
-    return np.median([list(map(seconds, functions)) for _ in range(repeats + 1)][1:], axis=0)
-
-
 def speed():
     X, y = (jnp.asarray(a[0]) for a in regressions(1, 20_000, 32))
     tools = ("squared error", "loss", "mean", "stored mean", "aggregate")
@@ -150,7 +145,7 @@ def speed():
         params = new_network(jax.random.key(0), 32, width)
         batches = shuffled_batches(len(y), size, 2)[:1000]
         compiled = [jax.jit(functools.partial(train, tool)) for tool in tools]
-        times = median_times([functools.partial(f, params, X, y, batches) for f in compiled], 5)
+        times = interleaved(*(functools.partial(f, params, X, y, batches) for f in compiled))
         steps.row(f"{size}, {width}", *(duration(time / len(batches)) for time in times))
 
     alone = Table("given gradients: batch × size", "mean", "aggregate", "ratio", first=30)
@@ -161,7 +156,9 @@ def speed():
         first, g = jnp.asarray(rng.standard_t(3, (2, *shape)))
         for _ in range(20_000 // shape[0]):
             state = update(first, state)[1]
-        times = median_times([functools.partial(mean, g), functools.partial(update, g, state)], 99)
+        times = interleaved(
+            functools.partial(mean, g), functools.partial(update, g, state), budget=0.3
+        )
         alone.row("{} × {:,}".format(*shape), *map(duration, times), f"{times[1] / times[0]:.1f}")
 
 

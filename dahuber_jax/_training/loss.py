@@ -124,7 +124,7 @@ def _mean_loss(
 ) -> tuple[AnyArray, TauState]:
     rows = [v.shape[:-1] for v in (problem.y, problem.counts) if v is not None]
     shape = np.broadcast_shapes(*rows, np.shape(problem.z), np.shape(state.tau))
-    extras = jax.tree.map(functools.partial(_broadcast, shape=shape), (state, n_examples))
+    extras = jax.tree.map(functools.partial(broadcast_to, shape=shape), (state, n_examples))
     if options.axis_name is None and not is_traced(*jax.tree.leaves((problem, extras))):
         return for_each_replication(_step, options, problem, extras)
 
