@@ -72,6 +72,7 @@ def levels():
         "t(3), scales 1 and 4; 30, 300": (student(30, 3), student(300, 3, 4)),
         "σ = 1.5 and 0.5; 200, 200": (lognormal(200, 1.5), lognormal(200, 0.5)),
         "σ = 2 and 1.5; 1,000, 1,000": (lognormal(1000, 2), lognormal(1000, 1.5)),
+        "σ = 2 and 0.5; 500, 500": (lognormal(500, 2), lognormal(500, 0.5)),
         "σ = 0.7 and 1.5; 100, 1,000": (lognormal(100, 0.7), lognormal(1000, 1.5)),
         "σ = 1.5 and 0.75; 100, 1,000": (lognormal(100, 1.5), lognormal(1000, 0.75)),
     }

@@ -32,7 +32,7 @@ def arms(rng):
 
 
 def test_both_arms_are_clipped_about_one_centre_at_one_tau(arms):
-    fit, result = dh.huber_mean(np.concatenate(arms)), dh.compare(*arms)
+    fit, result = dh.huber_mean(np.concatenate(arms), z=1.5 * np.log(200)), dh.compare(*arms)
     a, b = (np.clip(arm, fit.mean - fit.tau, fit.mean + fit.tau) for arm in arms)
     assert_close([result.mean_a, result.mean_b, result.tau], [a.mean(), b.mean(), fit.tau])
     assert_close(result.difference.estimate, a.mean() - b.mean())

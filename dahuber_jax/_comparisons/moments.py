@@ -157,8 +157,10 @@ def _without_covariates(
     return whole.y - explained, pulls, fit.status
 
 
-def _pooled_fit(samples: tuple[Sample, ...], whole: Sample, adjusted: AnyArray) -> MeanFit:
-    """The mean of the adjusted values, at the z of the raw ones, which allows for rare events."""
+def _pooled_fit(
+    samples: tuple[Sample, ...], whole: Sample, adjusted: AnyArray, z_factor: float
+) -> MeanFit:
+    """The mean of the adjusted values, by the z of the raw ones, which allows for rare events."""
     xp, fit = namespace(whole.y), fit_mean(Problem(whole.y, counts=whole.counts), Settings())
     # A small sample that lies far from the other must not be clipped whole.
     most = xp.maximum(xp.minimum(samples[0].n, samples[-1].n), 1) / 2
@@ -167,20 +169,26 @@ def _pooled_fit(samples: tuple[Sample, ...], whole: Sample, adjusted: AnyArray) 
     else:  # A traced z is known only to be at most log n.
         least = min(sample.y.shape[-1] for sample in samples)
         is_within = whole.counts is None and math.log(whole.y.shape[-1]) <= least / 2
-    if is_within and adjusted is whole.y:
+    if is_within and z_factor == 1 and adjusted is whole.y:
         return fit
-    return fit_mean(Problem(adjusted, counts=whole.counts, z=xp.minimum(fit.z, most)), Settings())
+    z = xp.minimum(z_factor * fit.z, most)
+    return fit_mean(Problem(adjusted, counts=whole.counts, z=z), Settings())
 
 
-def clipped(samples: tuple[Sample, ...], n_slopes: AnyArray | None = None) -> Clipped:
-    """`n_slopes` is the number of covariates that are not 0, if that is not all of them."""
+def clipped(
+    samples: tuple[Sample, ...], n_slopes: AnyArray | None = None, z_factor: float = 1
+) -> Clipped:
+    """The samples, clipped about one centre at `z_factor` times the pooled mean's default z.
+
+    `n_slopes` is the number of covariates that are not 0, if that is not all of them.
+    """
     xp, whole = namespace(samples[0].y), pooled(samples)
     y, status, pulls = whole.y, np.int32(Status.CONVERGED), None
     if n_slopes is None:
         n_slopes = 0 if whole.X is None else whole.X.shape[-1]
     if whole.X is not None:
         y, pulls, status = _without_covariates(samples, whole, n_slopes)
-    fit = _pooled_fit(samples, whole, y)
+    fit = _pooled_fit(samples, whole, y, z_factor)
     residuals = whole.observed(y - fit.mean[..., None])
     unit, has_scale = fit.tau, (fit.tau > 0) & (fit.tau < math.inf)
     if xp is not np or not has_scale.all():

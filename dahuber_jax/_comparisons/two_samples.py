@@ -22,6 +22,10 @@ from .reading import data_of, read_samples
 if TYPE_CHECKING:
     import pandas
 
+# Most of the bias of clipping cancels in a difference, so it can clip more than one mean does. At 2
+# the errors are smaller still, but arms of very unequal skew reject over a point more than Welch's.
+_Z_FACTOR = 1.5
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +115,7 @@ def _lift(data: Clipped, test: Test, quantile: AnyArray, difference: Inference) 
 
 
 def _compare(_: None, samples: tuple[Sample, Sample], critical: CriticalValue) -> Comparison:
-    data = clipped(samples)
+    data = clipped(samples, z_factor=_Z_FACTOR)
     xp, test = namespace(data.center), mean_test(data)
     df, gap = xp.maximum(test.df, 1), test.kept.gap
     quantile = critical(df)
