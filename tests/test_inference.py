@@ -214,3 +214,16 @@ def test_summary_shows_names_as_text():
     assert table.facts["clipped rows"] == f"{np.mean(np.abs(y - fit.predict(X)) > fit.tau):.1%}"
     sparse = dh.summary(dh.huber_lasso(frame, y, 1.2), frame, y)
     assert [row[0] for row in sparse.rows] == ["intercept", "<script>"]
+
+
+def test_in_a_large_batch_each_member_gets_its_own_result():
+    X, y = data(batch=(64,))
+    y[1, 0], X[3, :, 1] = np.nan, X[3, :, 0]
+    X[5], X[7], y[9] = 1e200 * X[5], 1e-200 * X[7], y[9] + 1e12
+    with silence():
+        fit = dh.huber_regression(X, y)
+    batch = dh.inference(fit, X, y)
+    assert np.isnan(batch.stderr).any(axis=1).tolist() == [i == 1 for i in range(64)]
+    for i in (0, 2, 3, 5, 7, 9):
+        one = dh.inference(jax.tree.map(lambda leaf, i=i: leaf[i], fit), X[i], y[i])
+        np.testing.assert_allclose(np.array(batch)[:, i], one, 1e-5)
