@@ -4,6 +4,7 @@ from . import _comparisons, _inference, _pickles, _simulation, _training, baseli
 from ._comparisons import *  # noqa: F403
 from ._estimators.covariance import CovarianceFit, huber_cov
 from ._estimators.cross_validation import LassoCV, huber_lasso_cv
+from ._estimators.fits import Fit
 from ._estimators.lasso import LassoFit, LassoPath, huber_lasso, huber_lasso_path
 from ._estimators.mean import MeanFit, huber_mean, solve_tau, truncated_mean
 from ._estimators.regression import RegressionFit, huber_regression
@@ -30,6 +31,7 @@ from ._training import *  # noqa: F403
 
 __all__ = [
     "CovarianceFit",
+    "Fit",
     "FitWarning",
     "LassoCV",
     "LassoFit",
