@@ -222,8 +222,8 @@ def _fitted(
     spec, arrays = matrices.model_spec, _arrays(matrices, data, per_row_options)
     if arrays["y"].shape[1] != 1:
         raise ValueError(f"The response must be one column of numbers, not {list(arrays['y'])}.")
-    if not arrays["X"].shape[1]:
-        raise ValueError("The formula has no predictors. Use `huber_mean`, or X=None for a tail.")
+    if not arrays["X"].shape[1] and "level" not in options:
+        raise ValueError("The formula has no predictors. Use `huber_mean`.")
 
     intercept = "Intercept" in spec.rhs.column_names
     fit = estimator(**arrays, **options, fit_intercept=intercept, nan_policy="omit")

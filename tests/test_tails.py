@@ -79,7 +79,7 @@ def test_ties_give_the_exact_quantile_without_a_warning():
     fit = dh.quantile_regression(None, y, 0.82)
     assert (fit.intercept, fit.tau, fit.status) == (2, 0, dh.Status.ZERO_SCALE)
     result = dh.inference(fit, y)
-    assert 0.1 < result.stderr < 1 and result.lower < 2 < result.upper
+    assert 0.1 < result.stderr < 1 and 1 < result.lower < 2 < result.upper < 3
     with pytest.raises(ValueError, match="not the data"):
         dh.inference(fit, y + 0.5)
 
@@ -150,6 +150,12 @@ def test_formulas_and_pickles():
         assert_close(copy.predict(frame), plain.predict(X))
         assert_close(dh.summary(copy, frame).to_frame().stderr, dh.inference(plain, X, Y).stderr)
     assert_close(fit.quantile.predict(frame), plain.quantile.predict(X))
+    alone, plain = (
+        formula.quantile_regression("y ~ 1", frame, 0.2),
+        dh.quantile_regression(None, Y[:, None], 0.2),
+    )
+    assert_close(alone.predict(frame), np.full(len(Y), plain.intercept))
+    assert_close(dh.inference(alone, frame).upper, dh.inference(plain, Y).upper)
 
 
 @pytest.mark.parametrize(

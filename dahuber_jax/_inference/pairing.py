@@ -162,13 +162,13 @@ class Pair(NamedTuple):
                 f"{type(fit).__name__}. Take `.at(index)` of a path, or `.fit` of a "
                 "cross-validation."
             )
-        if y is None and isinstance(fit, TailFit) and not fit.coef.shape[-1]:
-            X, y = None, X  # One sample may come first, as a mean's does.
         if y is None and (formula := getattr(fit, "formula", None)):
             given = formula.arrays(
                 X, weights=weights, counts=counts, groups=groups, cluster=cluster
             )
             return Pair.of(fit, axis=axis, lags=lags, **given)
+        if y is None and isinstance(fit, TailFit) and not fit.coef.shape[-1]:
+            X, y = None, X  # One sample may come first, as a mean's does.
         problem = with_groups(_problem(fit, X, y, axis, weights, counts), groups, X, y)
         _check_batch(fit, problem)
         return Pair(jax.tree.map(for_reading, fit), *with_dependence(problem, cluster, lags, X, y))

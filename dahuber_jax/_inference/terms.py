@@ -138,7 +138,7 @@ class Terms:
         lost_curvature = (1 if rows.weights is None else rows.weights) - last.curvature
         unclipped_pull = 1 / (1 + xp.maximum(lost_curvature, 0) * lengths[-1])
         if self.fitted.window:  # A quantile clips nothing.
-            unclipped_pull = xp.ones_like(unclipped_pull)
+            clipped, unclipped_pull = xp.zeros_like(clipped), xp.ones_like(unclipped_pull)
         elif (share := self.fitted.telling_share) is not None and self.fitted.width > 1:
             # A shortfall's row drew the quantile toward itself, by its leverage within the tail.
             steps = [(steps[0][0] * xp.sqrt(1 + (1 - slacks[0]) / share), *steps[0][1:])]

@@ -132,10 +132,16 @@ def regression_problem(
 
 
 def tail_problem(X: Any, y: Any, weights: Any, counts: Any, nan_policy: str) -> Problem:
-    """`regression_problem`, where X may be `None`."""
-    if X is None:
-        return sample_problem(y, 0 if is_table(y) else -1, weights, counts, nan_policy, name="y")
-    return regression_problem(X, y, weights, counts, nan_policy)
+    """`regression_problem`, where X may be `None` or a table of no columns."""
+    if X is not None and not (is_table(X) and X.shape[1] == 0):
+        return regression_problem(X, y, weights, counts, nan_policy)
+    is_column = getattr(y, "shape", ())[1:] == (1,)
+    axis = 0 if is_column or is_table(y) else -1
+    problem = sample_problem(y, axis, weights, counts, nan_policy, name="y")
+    if not is_column:
+        return problem
+    rows = problem.fields().items()
+    return Problem.of({k: rearranged(lambda v: v[0], v) if v.ndim == 2 else v for k, v in rows})
 
 
 def check_batch_shapes(problem: Problem) -> None:
