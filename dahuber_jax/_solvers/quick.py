@@ -31,6 +31,7 @@ _REGRESSION_STEPS = 60
 # A regression gives up after this many steps that each fail to cut its least error by a fifth.
 _PATIENCE, _PROGRESS = 5, 0.8
 _TAIL_PATIENCE = 16  # With a level, the first steps only bring τ and the fit into range.
+_HELD_BAND = 0.9  # No step is longer than the band, so that barely narrows until they are shorter.
 _ROUGH_STEPS = 4  # An exact median is wasted while the residuals still move a lot.
 _GROWTH = 1.5  # Of a τ that clips more than z rows, where Newton's step does not exist.
 _LONGEST_STRIDE = 1.8  # Any step below 2 descends, because no curvature exceeds 1.
@@ -309,6 +310,8 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
         elif problem.tau is None:
             proposal, exists = equations.tau_step(r, tau)
             tau = jnp.where(exists, proposal, _GROWTH * tau)
+            if equations.has_band and at.secant:
+                tau = jnp.maximum(tau, jnp.where(at.secant.was_cut, _HELD_BAND * at.tau, 0))
             tau_error = equations.tau_error(equations.implied_tau(r, tau, median)[0], tau)
         u = r * (1 / tau)
         scores, score_norm = equations.scores(u)

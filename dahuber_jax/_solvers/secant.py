@@ -11,6 +11,10 @@ from .._numerics.rows import Scalar, dot, norm
 
 Vector = Float[Array, " p"]
 
+# Powell's damping: a step is taken to have met at least this share of the expected curvature. So
+# steps triple along a flat direction, where BFGS would learn nothing.
+_LEAST_CURVATURE = 1 / 3
+
 
 class Secant(NamedTuple):
     """The BFGS estimate of an inverse Hessian, in a basis where the design is orthonormal.
@@ -18,24 +22,36 @@ class Secant(NamedTuple):
     Attributes:
         shape: that inverse, over the stride which would suit rows of equal curvature.
         step, pull: the last step, and the negative gradient that it was taken from.
+        expected: how much that step should lower the pull, times the stride.
+        was_cut: whether it was shortened.
     """
 
     shape: Float[Array, "p p"]
     step: Vector
     pull: Vector
+    expected: Vector
+    was_cut: Flag
 
     @staticmethod
     def first(like: Vector) -> "Secant":
         zero = jnp.zeros_like(like)
-        return Secant(jnp.eye(len(like), dtype=like.dtype), zero, zero)
+        return Secant(jnp.eye(len(like), dtype=like.dtype), zero, zero, zero, jnp.asarray(False))
 
     def stepped(self, pull: Vector, stride: Scalar, longest: Scalar, learns: Flag) -> "Secant":
         """With the next step, after learning from how the last one changed the pull."""
-        length = norm(self.step)  # Both are divided by this, so that no product leaves the range.
-        step, change = self.step / length, (self.pull - pull) * (stride / length)
-        curvature, predicted = dot(step, change), dot(self.shape, change)
+        length = norm(self.step)  # All are divided by this, so that no product leaves the range.
+        step, expected = self.step / length, self.expected / length
+        change = (self.pull - pull) * (stride / length)
+        met, wanted = dot(step, change), dot(step, expected)
+        curvature = jnp.maximum(met, _LEAST_CURVATURE * wanted)
+        change += jnp.where(curvature > met, (curvature - met) / (wanted - met), 0) * (
+            expected - change
+        )
+
+        predicted = dot(self.shape, change)
         half = (step * (1 + dot(change, predicted) / curvature) / 2 - predicted) / curvature
         update = half[:, None] * step[None, :] + step[:, None] * half[None, :]
         shape = self.shape + jnp.where(learns & (curvature > 0), update, 0)
         step = stride * dot(shape, pull)
-        return Secant(shape, step * jnp.minimum(longest / norm(step), 1), pull)
+        share = jnp.minimum(longest / norm(step), 1)
+        return Secant(shape, share * step, pull, share * stride * pull, share < 1)
