@@ -69,7 +69,7 @@ class Window(NamedTuple):
         xp, n, p = namespace(r), total(mass), len(design)
         order = xp.argsort(abs(r))
         distances = abs(r)[order]
-        # The solver worked about the median of y, so a typical residual's rounding counts too.
+        # The solver worked about a value of y, so a typical residual's rounding counts too.
         typical = distances[xp.argmax(xp.cumsum(mass[order]) >= n / 2)]
         band = xp.where(tau > 0, tau, _TIE * eps * (total(sizes, mass / n) + typical))
         beyond = xp.cumsum(xp.where(distances > band, mass[order], 0))

@@ -242,7 +242,9 @@ class Equations:
 
     def initial_tau(self, r: PerRow, spread: Scalar) -> Scalar:
         """The τ that residuals near 0 would have if they did not move. It may be 0."""
-        if self.by_mad or self.quantile_level is not None:
+        if self.quantile_level is not None:
+            return spread  # A band is best approached from above.
+        if self.by_mad:
             return MAD_TO_TAU * self.median(jnp.abs(r), spread, spread)
         return find_tau(self.scaled(r), self.z, self.counts, policy=self.policy)[0]
 

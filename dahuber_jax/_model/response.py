@@ -11,6 +11,12 @@ from .equations import Equations
 from .problem import Problem
 
 
+def _twice_rank(n: Array, level: Array) -> Array:
+    """For a quantile, half a row inward, so that a wild neighbour has no part in it."""
+    twice = 2 * level * n + jnp.sign(0.5 - level)
+    return jnp.clip(twice, jnp.minimum(2, n), jnp.maximum(2 * n - 2, n))
+
+
 class Response(NamedTuple):
     """y about its median, so that neither an offset nor a wild value costs any digits."""
 
@@ -20,12 +26,15 @@ class Response(NamedTuple):
     largest: Array
 
     @staticmethod
-    def of(problem: Problem, intercept: bool) -> "Response":
+    def of(problem: Problem, intercept: bool, level: Array | None = None) -> "Response":
+        """With a `level`, it is about that quantile of y instead."""
         weights, y = problem.mass, problem.observed(problem.y)
         origin = jnp.zeros((), y.dtype)
         if intercept:
             guess = problem.typical(y)
-            origin = median(y, weights, guess, 3 * total(jnp.abs(y - guess), weights) / problem.n)
+            spread = 3 * total(jnp.abs(y - guess), weights) / problem.n
+            twice_rank = None if level is None else _twice_rank(problem.n, level)
+            origin = median(y, weights, guess, spread, n=twice_rank)
         size = jnp.abs(y - origin)
         finest = smallest_positive(size)
         return Response(y - origin, origin, jnp.where(finest < jnp.inf, finest, 1), largest(size))
@@ -39,13 +48,12 @@ class Response(NamedTuple):
     def first_tau(self, equations: Equations, has_slopes: bool) -> Array:
         """The τ of the empty model.
 
-        If that is 0, the median is already the mean's limit, but slopes and quantiles must approach
-        theirs from a τ at which Newton's method sees most of the rows.
+        If that is 0, the median is already the mean's limit, but slopes must approach theirs from
+        a τ at which Newton's method sees most of the rows.
         """
         spread = total(jnp.abs(self.y), equations.mass) / equations.n
         tau = equations.initial_tau(self.y, spread)
-        must_move = has_slopes or equations.quantile_level is not None
-        return jnp.where((tau == 0) & must_move & (self.largest > 0), self.finest, tau)
+        return jnp.where((tau == 0) & has_slopes & (self.largest > 0), self.finest, tau)
 
     def least_tau(self, equations: Equations, noise: Array) -> Array:
         """The τ at which residuals are lost in the solver's rounding, or in that of y itself."""

@@ -121,7 +121,8 @@ def median(
         guess, spread: affect the speed alone. A guess next to the median costs one pass.
         differentiable: whether the result carries the tangents of x and the weights.
         rough: whether an estimate from a couple of passes will do.
-        n: without weights, how many values are data. The rest must be +∞.
+        n: without weights, how many values are data. The rest must be +∞. Any other n gives a
+            value at about rank n/2.
     """
     n = count(x, weights) if n is None else n
     ends = _middle_values(*lax.stop_gradient((x, weights, guess, spread, n)), rough)

@@ -328,7 +328,9 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
             pull, stride_now = (gradient, tau * stride) if is_quantile else (tau * gradient, stride)
             longest = tau * jnp.sqrt(n) if is_quantile else 4 * tau * score_norm
             secant = secant.stepped(pull, stride_now, longest, tau > 0.5 * at.tau)
-            move, rms = dot(basis, secant.step), rms * stride
+            move = dot(basis, secant.step)
+        if is_quantile:  # Rounding moves only the rows in the band, and their count most of all.
+            rms = jnp.minimum(rms * stride, tau * jnp.sqrt(equations.z) / 2)
         move = jnp.where(error <= problem.tolerance, 0, move)
         improved = error < _PROGRESS * at.least_error
         return _Iterate(

@@ -9,7 +9,7 @@ from .._model.design import Design, Moments, Scaling
 from .._model.equations import Equations, finite_tau, has_enough_rows, has_enough_tail, second_step
 from .._model.problem import Problem, Settings, Solution, Stage, Status
 from .._model.response import Response
-from .._numerics.rows import dot, largest, norm, smallest, total
+from .._numerics.rows import dot, largest, norm, total
 from .._numerics.whitening import rank_revealing_basis
 from .._runtime.kernels import long_code_in_kernel
 from .calibration import Calibrated, Calibration, Progress
@@ -68,11 +68,11 @@ def _solve(
     valid &= has_enough_rows(problem, settings)
     if problem.level is not None:
         valid &= has_enough_tail(problem, settings)
-    response = Response.of(problem, design.intercept)
     counted = rank
     if settings.penalized:
         counted = jnp.sum((moments.deviation > 0).astype(rank.dtype))
     equations = Equations.of(problem, settings, counted)
+    response = Response.of(problem, design.intercept, equations.quantile_level)
 
     column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
 
@@ -121,14 +121,6 @@ def _solve(
     theta = jnp.where(finishes, end.theta_at_zero, end.progress.theta)
     end = end._replace(progress=end.progress._replace(theta=theta))
     theta = without_rounding(end, column_rms, equations, response)
-    if equations.has_band:  # An exact quantile passes through a row.
-        r = response.y - design.fitted(theta)
-        size = (
-            jnp.abs(r) if problem.mass is None else jnp.where(problem.mass > 0, jnp.abs(r), jnp.inf)
-        )
-        nearest = largest(jnp.where(size == smallest(size), r, -jnp.inf))
-        snaps = (end.status == Status.ZERO_SCALE) & design.intercept
-        theta += jnp.where(snaps & (jnp.arange(len(theta)) == 0), nearest, 0)
     deficient = rank < design.width - (not design.intercept)
     status = jnp.maximum(end.status, jnp.where(deficient, Status.RANK_DEFICIENT, 0))
     stage = Stage(
