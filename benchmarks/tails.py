@@ -181,8 +181,9 @@ def speed(_):
     columns = ("quantes", "its error", "ours", "ratio", "default tol", "ratio")
     table = Table("time for each fit", *columns, first=30, width=9)
     for count, n, d in ((2000, 500, 5), (1, 20_000, 20)):
-        X, y, *_ = draw(np.random.default_rng(0), count, n, d, "t(2.5)")
-        few = X[:20], y[:20]
+        X, y, _, eta = draw(np.random.default_rng(0), count, n, d, "t(2.5)")
+        X, y = X[eta.any(1)], y[eta.any(1)]  # The others have no noise.
+        few, count = (X[:20], y[:20]), len(y)
         for kind, estimator in ESTIMATORS.items():
             tol = np.median([error(kind, *pair) for pair in zip(*few, strict=True)])
             ours = functools.partial(estimator, *((X, y) if count > 1 else (X[0], y[0])), level)

@@ -99,7 +99,8 @@ def quantile_step(problem: Problem, settings: Settings) -> tuple[Problem, Settin
 def excess_step(problem: Problem, settings: Settings, quantile: Stage, r: PerRow) -> Problem:
     """The regression that gives a shortfall less its quantile, whose residuals are r."""
     # Rows that the quantile fitted exactly are ties, whatever rounding is left in them.
-    tie = jnp.where(quantile.status == Status.ZERO_SCALE, 4 * quantile.working_tau, 0)
+    rounding = quantile.working_tau + jnp.finfo(r.dtype).eps * jnp.abs(problem.y)
+    tie = jnp.where(quantile.status == Status.ZERO_SCALE, 4 * rounding, 0)
     return problem._replace(y=excesses(r, problem.level, settings.shortfall_sign, tie), level=None)
 
 
