@@ -11,7 +11,7 @@ from dahuber_jax._model.problem import Problem, Settings
 from dahuber_jax._solvers.lasso import Lasso, standardize
 from dahuber_jax._solvers.risk import LeaveOneOut
 
-from .helpers import assert_close, assert_same_fit
+from .helpers import assert_close, assert_same_fit, silence
 
 N, D = 100, 20
 CHOOSERS = {
@@ -70,6 +70,16 @@ def test_the_grid_is_not_spent_where_the_fit_is_still(rng):
     assert (np.diff(path.penalty) < 0).all()
     assert np.sum(np.abs(np.diff(path.coef, axis=0)).max(axis=1) > 1e-3) > 35
     assert np.count_nonzero(path.coef[-1]) >= D - 4
+
+
+def test_near_copies_of_a_column_never_raise_the_objective(rng):
+    X = rng.normal(size=(N, 1)) + 0.01 * rng.normal(size=(N, D)).cumsum(axis=1)
+    y = X[:, 5] + rng.normal(size=N)
+    with silence():
+        fits = dh.huber_lasso(X, y, 0.1, tau=2.0, max_iter=np.arange(1, 60))
+    objective = dh.huber(y - fits.predict(X), 2.0).mean(axis=1) + 0.1 * np.abs(fits.coef) @ X.std(0)
+    assert objective[-1] < objective[0]
+    assert objective.max() <= dh.huber(y - np.median(y), 2.0).mean()
 
 
 def test_a_search_that_is_cut_short_says_so(rng):

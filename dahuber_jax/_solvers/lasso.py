@@ -36,6 +36,7 @@ from .working_set import on_working_set, with_intercept
 
 _MAX_ITER = 50_000
 _QUICK_STEPS = 2_000  # Past this, Newton steps are worth their compilation.
+_CONCAVE_EFFORT = 8  # A concave fit that needs tangents takes about this many convex ones' steps.
 _UNFINISHED: Any = np.int32(Status.MAX_ITER)
 _TAU_SLACK = 0.1  # As in `Calibration`.
 _CROWDED_GAIN = 0.03  # The share of the error to leave, on a set that omits columns which want in.
@@ -255,8 +256,9 @@ class Lasso:
         """
         limit = jnp.where(self.valid, self.problem.iteration_limit(_MAX_ITER), 0)
         if not self.thorough:
+            most = _QUICK_STEPS * (1 if self.penalty.taper is None else _CONCAVE_EFFORT)
             # After one failure the thorough solver does the whole walk again.
-            limit = jnp.where(start.status == Status.MAX_ITER, 0, jnp.minimum(limit, _QUICK_STEPS))
+            limit = jnp.where(start.status == Status.MAX_ITER, 0, jnp.minimum(limit, most))
         penalty = self.penalty.times(strength)
         start = start._replace(progress=start.progress._replace(steps=jnp.int32(0)))
         if penalty.taper is None:

@@ -1,9 +1,10 @@
-"""A penalised fit at a fixed τ on given columns: accelerated proximal gradient, then Newton.
+"""A penalised fit at a fixed τ on given columns: proximal and conjugate steps, then Newton.
 
 Coefficients x, thresholds and residuals u are all in units of τ.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jaxtyping import Float
 from .._model.equations import Equations
 from .._model.penalty import Penalty, PerCoefficient, Positions
 from .._model.problem import Flag, PerRow, Scalar
-from .._numerics.rows import dot, total
-from .._runtime.branches import choose
+from .._numerics.rows import norm, total
+from .._runtime.branches import choose, when
 from .._runtime.kernels import in_kernel
 from .columns import Columns, Count
 from .descent import damped_curvatures, line_search, newton_direction
@@ -27,6 +28,7 @@ _SHORT_BURST = 64  # With one more for each column, about the cost of a few Newt
 _CURVATURE_MARGIN = 1.2
 _CURVATURE_DECAY = 0.9
 _LEAST_CURVATURE = 1e-6  # Keeps steps finite where every row is clipped.
+_LONGEST_STEP = 256  # Of a conjugate step, in proximal ones.
 # After this many bursts at one penalty the columns count as ill-conditioned. Proximal steps then
 # give hundreds of them tiny slopes, so runs of at least this many Newton steps go first.
 _PATIENCE = 3
@@ -43,13 +45,12 @@ class Descent(NamedTuple):
     steps: Count
 
 
-class _Momentum(NamedTuple):
-    point: Float[Array, " p+n"]  # The coefficients and then the residuals, which move together.
-    ahead: Float[Array, " p+n"]
-    run: Scalar  # Steps since the last restart.
-    curvature: Scalar
+class _Conjugate(NamedTuple):
+    descent: Descent
+    direction: PerCoefficient
+    move: PerCoefficient  # What the last proximal step would have been.
+    slope: Scalar  # How fast the objective fell along that; infinite if the next step restarts.
     error: Scalar
-    steps: Count
 
 
 class _Polish(NamedTuple):
@@ -96,6 +97,8 @@ class Objective:
             bursts = ~is_hard | last.is_stalled | (last.number == _CYCLES - 1)
             stop = jnp.minimum(now.steps + jnp.where(bursts, burst, 0), limit)
             now = self._accelerate(now._replace(is_ill_conditioned=is_hard), goal_at(now.u), stop)
+            # The steps' own running residuals miss the rounding of x.
+            now = now._replace(u=start.u - self.columns.fitted(now.x - start.x))
             # Each Newton step can pass only one kink, so a fit that drags on gets more of them.
             allowed = jnp.where(is_hard, _NEWTON_RUN, 1) + (now.steps // burst) ** 2
             unfinished = is_short(now)
@@ -107,43 +110,96 @@ class Objective:
         return lax.while_loop(lambda s: s.is_short & (s.number < _CYCLES), cycle, first).descent
 
     def _accelerate(self, start: Descent, goal: Scalar, stop: Count) -> Descent:
-        """FISTA with O'Donoghue and Candès's restarts. Steps follow the curvature they meet."""
-        columns, n, size = self.columns, self.equations.n, len(start.x)
+        """Proximal steps, and Polak and Ribière's conjugate ones while those change no sign."""
+        columns, equations, penalty = self.columns, self.equations, self.penalty
         if columns.inlined is not None:
             inlined = dataclasses.replace(self, columns=columns.inlined)
-            policy = self.equations.policy
-            return in_kernel(lambda _: inlined._accelerate(start, goal, stop), policy, True)
-
-        def step(s: _Momentum) -> _Momentum:
-            x_ahead, scores = s.ahead[:size], self.equations.row_scores(s.ahead[size:])
-            gradient = columns.transposed(scores) / n
-            x = self.penalty.prox(x_ahead + gradient / s.curvature, 1 / s.curvature, x_ahead)
-            point = jnp.concatenate([x, start.u - columns.fitted(x - start.x)])
-            move = point - s.ahead
-
-            # One product gives three sums, for the price of one.
-            bent = (self.equations.row_scores(point[size:]) - scores) / n
-            against = [jnp.pad(v, (0, len(bent))) for v in (move[:size], x - s.point[:size])]
-            length, turn, bend = dot(jnp.stack([*against, jnp.pad(bent, (size, 0))]), move)
-            met = jnp.clip(bend / jnp.where(length > 0, length, 1), 0, size)
-            run = jnp.where(turn < 0, 0, s.run + 1)
-            ahead = point + run / (run + 3) * (point - s.point)  # Nesterov's momentum.
-            advanced = s._replace(
-                point=point, ahead=ahead, run=run, error=jnp.sqrt(length) * s.curvature
-            )
-            curvature = jnp.maximum(_CURVATURE_MARGIN * met, _CURVATURE_DECAY * s.curvature)
-            return choose(met <= s.curvature, advanced, s)._replace(
-                curvature=jnp.maximum(curvature, _LEAST_CURVATURE), steps=s.steps + 1
+            return in_kernel(
+                lambda _: inlined._accelerate(start, goal, stop), equations.policy, True
             )
 
-        point, zero = jnp.concatenate([start.x, start.u]), jnp.zeros_like(goal)
-        end = lax.while_loop(
-            lambda s: (s.error > goal) & (s.steps < stop),
+        def step(last: _Conjugate) -> _Conjugate:
+            x, u, curvature, _, steps = last.descent
+            scores = equations.row_scores(u)
+            gradient = columns.transposed(scores) / equations.n
+            proximal = penalty.prox(x + gradient / curvature, 1 / curvature, x)
+            move = proximal - x
+            downhill = move * (curvature + penalty.ridge * penalty.scale**2)
+            slope, overlap = total(downhill * move), total(downhill * last.move)
+            error = norm(move) * curvature
+            flips = (
+                ((proximal > 0) != (x > 0)) | ((proximal < 0) != (x < 0))
+            ) & penalty.is_penalized
+            # The last step is proximal too, which leaves exact zeros.
+            is_plain = (total(flips.astype(x.dtype)) > 0) | (error <= goal) | (steps + 1 >= stop)
+            kept = jnp.maximum(slope - overlap, 0) / last.slope
+            fall = slope + kept * total(downhill * last.direction)
+            kept, fall = choose(is_plain | ~(fall > 0), (0 * slope, slope), (kept, fall))
+            direction = move + kept * last.direction
+            change = columns.fitted(direction)
+
+            def bend_over(length: Scalar) -> Scalar:
+                lost = scores - equations.row_scores(u - length * change)
+                return total(lost * change) / (length * equations.n)
+
+            size = total(direction * direction)
+            bend = bend_over(jnp.ones_like(size))
+            met = jnp.clip(bend / jnp.where(size > 0, size, 1), 0, len(x))
+            assumed = jnp.maximum(_CURVATURE_MARGIN * met, _CURVATURE_DECAY * curvature)
+            length, conjugate, is_cut = self._conjugate_step(x, direction, fall, bend, bend_over)
+            length = jnp.where(is_plain, (met <= curvature).astype(x.dtype), length)
+            now = last.descent._replace(
+                x=jnp.where(is_plain, jnp.where(length > 0, proximal, x), conjugate),
+                u=u - length * change,
+                curvature=jnp.where(is_plain, jnp.maximum(assumed, _LEAST_CURVATURE), curvature),
+                steps=steps + 1,
+            )
+            slope = jnp.where(is_plain | is_cut, jnp.inf, slope)
+            error = jnp.where(is_plain & (length == 0), jnp.inf, error)
+            return _Conjugate(now, direction, move, slope, error)
+
+        zeros, far = jnp.zeros_like(start.x), jnp.full_like(goal, jnp.inf)
+        return lax.while_loop(
+            lambda s: (s.error > goal) & (s.descent.steps < stop),
             step,
-            _Momentum(point, point, zero, start.curvature, zero + jnp.inf, start.steps),
-        )
-        x, u = end.point[:size], end.point[size:]
-        return start._replace(x=x, u=u, curvature=end.curvature, steps=end.steps)
+            _Conjugate(start, zeros, zeros, far, far),
+        ).descent
+
+    def _conjugate_step(
+        self,
+        x: PerCoefficient,
+        direction: PerCoefficient,
+        fall: Scalar,
+        bend: Scalar,
+        bend_over: Callable[[Scalar], Scalar],
+    ) -> tuple[Scalar, PerCoefficient, Flag]:
+        """A step's length, where it ends, and whether a kink cut it short.
+
+        `fall` and `bend` are the objective's first derivative along it, and the loss's second.
+        """
+        penalty = self.penalty
+        of_penalty = total(penalty.curvature(x) * (penalty.scale * direction) ** 2)
+
+        def length_at(of_loss: Scalar) -> Scalar:
+            bend = jnp.maximum(of_loss + of_penalty, of_loss / 2)
+            return jnp.where(fall < _LONGEST_STEP * bend, fall / bend, _LONGEST_STEP)
+
+        # Clipped rows may come within τ on the way, so the curvature is measured again.
+        length = length_at(jnp.maximum(bend, bend_over(length_at(bend))))
+        # Slopes may pass through 0 if that costs under half the gain. Else the first stops there.
+        reached = x + length * direction
+        passes = (x * reached < 0) & penalty.is_penalized
+        cost = 2 * total(jnp.where(passes, penalty.threshold * jnp.abs(reached), 0))
+        stops = cost > length * fall / 4
+
+        def to_first_kink() -> tuple[Scalar, PerCoefficient]:
+            kinks = jnp.where(passes, -x / direction, jnp.inf)
+            first = jnp.min(kinks)
+            return first, jnp.where(kinks == first, 0, x + first * direction)
+
+        if not self.equations.policy.on_cpu:  # An accelerator waits for the host at a branch.
+            return *choose(stops, to_first_kink(), (length, reached)), stops
+        return *when(stops, to_first_kink, (length, reached)), stops
 
     def _polish(self, start: Descent, target: Scalar, stop: Count) -> _Polish:
         """Newton steps until the fit is right or stalls, or until step number `stop`."""

@@ -150,7 +150,9 @@ class Search(NamedTuple):
         has_turned &= ~has_signal_left
         finished = is_unbeatable | has_turned | (leverage > _SATURATED)
         finished |= _is_at_precision(lasso, now)
-        failed = ~finished & ((now.fit.status == Status.MAX_ITER) | (self.steps + 1 >= MOST_STEPS))
+        is_open = now.fit.status == Status.MAX_ITER
+        failed = ~finished & (is_open | (self.steps + 1 >= MOST_STEPS))
+        failed |= is_open & (not lasso.thorough)  # The quick solver may have stopped anywhere.
 
         # The steps to come add up to RATIO/(1 − RATIO) of this one, while no column enters.
         move = squared_move(lasso, now.fit, self.r) * (RATIO / (1 - RATIO)) ** 2
