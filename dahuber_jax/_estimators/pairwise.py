@@ -4,37 +4,19 @@ Arrays are as in `gram.py`.
 """
 
 import math
-from collections.abc import Callable
-from types import ModuleType
-from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from .._model.losses import Loss
 from .._model.problem import Problem
 from .._numerics.rows import triangle_positions
 from .._runtime.precision import AnyArray, namespace
 from .gram import Columns, Outcome, robust_means, with_diagonal
-
-T = TypeVar("T")
+from .pieces import map_pieces
 
 _AT_ONCE = 2**20  # Products of differences: 8 MiB in float64.
 _MARGIN = 0.5  # A blend's least eigenvalue is at least this share of the Gram matrix's.
-
-
-def _in_pieces(function: Callable[[AnyArray], T], count: int, size: int, xp: ModuleType) -> T:
-    """`function(arange(count))`, a few indices at a time, where each makes `size` products."""
-    n_pieces = -(-count // max(1, _AT_ONCE // size))
-    indices = np.minimum(np.arange(n_pieces * -(-count // n_pieces)), count - 1)
-    pieces = indices.reshape(n_pieces, -1)
-    if xp is jnp:
-        stacked = lax.map(jax.checkpoint(function), pieces)
-    else:
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, pieces))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], stacked)
 
 
 def _pairs(rows: Problem) -> Problem:
@@ -72,7 +54,7 @@ def _moments(rows: Problem, loss: Loss) -> tuple[AnyArray, Outcome]:
         means, _, outcome = robust_means(pairs._replace(y=products), loss)
         return jax.tree.map(lambda leaf: leaf.T, (means, outcome))
 
-    means, outcome = _in_pieces(entries, len(first), pairs.y.size // d, xp)
+    means, outcome = map_pieces(entries, len(first), _AT_ONCE * d // pairs.y.size, xp is np)
     return means.T[:, triangle_positions(first, second)], outcome.over(0)
 
 
@@ -92,7 +74,7 @@ def pairwise_moments(columns: Columns, loss: Loss) -> tuple[AnyArray, Outcome]:
 
     moments, outcome = jax.tree.map(
         lambda leaf: leaf.reshape((*batch, *leaf.shape[1:])),
-        _in_pieces(of_replications, count, (d * n) ** 2 // 4, xp),
+        map_pieces(of_replications, count, 4 * _AT_ONCE // (d * n) ** 2, xp is np),
     )
     return moments * (columns.units[..., :, None] * columns.units[..., None, :]), outcome
 

@@ -17,6 +17,21 @@ from .._runtime.tasks import Fields
 T = TypeVar("T")
 
 
+def map_pieces(function: Callable[[AnyArray], T], size: int, length: int, is_on_host: bool) -> T:
+    """`function(arange(size))`, for at most `length` positions at a time."""
+    # Pieces of one length share a program, so the last is filled up with repeats.
+    count = -(-size // max(length, 1))
+    positions = np.minimum(np.arange(count * -(-size // count)), size - 1).reshape(count, -1)
+    if not is_on_host:
+        stacked = lax.map(jax.checkpoint(function), jnp.asarray(positions))
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:size], stacked)
+
+    def joined(*parts: AnyArray) -> AnyArray:
+        return rearranged(lambda *arrays: np.concatenate(arrays)[:size], *parts)
+
+    return jax.tree.map(joined, *map(function, positions))
+
+
 def in_pieces(run: Callable[[Fields], T], fields: Fields, axes: dict[str, str], length: int) -> T:
     """`run(fields)`, for at most `length` replications at a time. `axes` is like `AXES`."""
     shapes = {name: value.shape[: value.ndim - len(axes[name])] for name, value in fields.items()}
@@ -38,17 +53,8 @@ def in_pieces(run: Callable[[Fields], T], fields: Fields, axes: dict[str, str], 
             {name: take(v, shapes[name]) if shapes[name] else v for name, v in fields.items()}
         )
 
-    def unflattened(leaf: AnyArray, skip: int) -> AnyArray:
-        core = leaf.shape[skip:]
-        return leaf.reshape(-1, *core)[:size].reshape(batch + core)
-
-    def joined(*parts: AnyArray) -> AnyArray:
-        return rearranged(lambda *arrays: unflattened(np.concatenate(arrays), 1), *parts)
-
-    # Pieces of one length share a program, so the last is filled up with repeats.
-    count = -(-size // length)
-    positions = np.minimum(np.arange(count * -(-size // count)), size - 1).reshape(count, -1)
-    if not any(map(is_off_host, fields.values())):
-        return jax.tree.map(joined, *map(run_piece, positions))
-    stacked = lax.map(jax.checkpoint(run_piece), jnp.asarray(positions))
-    return jax.tree.map(lambda leaf: unflattened(leaf, 2), stacked)
+    is_on_host = not any(map(is_off_host, fields.values()))
+    stacked = map_pieces(run_piece, size, length, is_on_host)
+    return jax.tree.map(
+        lambda leaf: rearranged(lambda array: array.reshape(batch + leaf.shape[1:]), leaf), stacked
+    )
