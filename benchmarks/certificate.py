@@ -196,12 +196,11 @@ def zero_scale_holds(
     balanced = np.linalg.norm(np.einsum("bnp,bn->bp", tied, least) + pull, axis=-1) < 1e-6
     for i in np.flatnonzero(holds & ~(balanced & np.all(least**2 <= w + 1e-9, axis=-1))):
         size = np.abs(r[i]).max()
-        dual = linprog(
-            -r[i] / size,
-            A_eq=Q[i].T,
-            b_eq=np.zeros(Q.shape[-1]),
-            bounds=w[i, :, None] * (lean[i] + [-1, 1]),
-        )
+        program = {"A_eq": Q[i].T, "b_eq": np.zeros(Q.shape[-1])}
+        program["bounds"] = w[i, :, None] * (lean[i] + [-1, 1])
+        dual = linprog(-r[i] / size, **program)
+        if not dual.success:  # The simplex method can fail on tiny entries.
+            dual = linprog(-r[i] / size, **program, method="highs-ipm", options={"presolve": False})
         gap = np.sum(w[i] * (np.abs(r[i]) + lean[i] * r[i])) + size * dual.fun
         holds[i] = gap <= np.sum(w[i] * blur[i]) + 1e-7 * size
     return holds

@@ -219,6 +219,14 @@ def test_out_of_iterations(estimator):
     assert not certificate.certified(fit, design_of(fit, X), y).any()
 
 
+def test_an_exact_fit_of_one_event_has_zero_scale():
+    X, y = np.zeros((8, 2)), np.zeros(8)
+    X[1, 0], X[:, 1], X[5, 1], y[5] = 1.05e9, 0.34794, 0.35142, 398.0867
+    with warns(dh.Status.ZERO_SCALE):
+        fit = dh.huber_regression(X, y, method="two_step", loss="pseudo_huber_1")
+    assert certificate.certified(fit, X, y).all()
+
+
 def test_infinite_tau_is_least_squares():
     X, y = data()
     expected = np.linalg.lstsq(np.c_[np.ones(100), X], y)[0]

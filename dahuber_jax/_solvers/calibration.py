@@ -176,18 +176,22 @@ class Calibration:
 
         patience = jnp.where(now.error < _NEAR, _PATIENCE, 3 * _PATIENCE)
         stalled = (now.error <= reading.floor + self.score_floor) & (record.stalls >= patience)
+        may_lift = ~s.was_lifted & (self._fixed is None)
+        # A stall far from a solution proves nothing if rounding has reached the first τ tried.
+        is_blind = stalled & (now.error > _NEAR) & (s.tau <= 2 * reading.least) & may_lift
+        is_blind &= s.tau_record.best == jnp.inf
         stuck, verdict = record.stalls >= _STUCK, self._verdict(s)
         # At the last τ of a collapse, a step that would finish the fit can be too small to take.
         solved = (
             (now.error <= enough)
-            | stalled
+            | (stalled & ~is_blind)
             | (stuck & (now.error <= _ROUGH) & (verdict == Status.ZERO_SCALE))
         )
         s = s._replace(status=jnp.where(solved, verdict, s.status))
         # A fit need not be exact to tell which way τ must go.
         share = jnp.where(stuck, _ROUGH, s.slack)
         moves = solved | (_is_far(s) & (now.error <= share * reading.tau_error))
-        is_unresolved = (s.tau < reading.least / 4) & ~s.was_lifted & (self._fixed is None)
+        is_unresolved = is_blind | ((s.tau < reading.least / 4) & may_lift)
         following = choose(is_unresolved, self._lifted(s), choose(moves, self._moved(s), s))
         return choose(self._continues(s), following, s)
 
@@ -224,6 +228,7 @@ class Calibration:
         is_pinned = (s.bracket.high - s.bracket.low <= floor * tau) & (
             s.tau_record.stalls >= _PATIENCE
         )
+        is_pinned &= implied > least / 4  # Vanishing residuals make the floor infinite.
         balanced = (tau_error <= self.tolerance) | (is_pinned & (tau_error <= 4 * floor))
         # Rounding may hide the sign here, which is harmless if a τ not far above was too large.
         doubt = jnp.where(
