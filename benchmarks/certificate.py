@@ -156,6 +156,8 @@ def equation_errors(
         floor = np.maximum(floor, np.sum(c * np.minimum(blur, 1), axis=-1) / z / 2)
     elif z is not None:
         tau_error = np.abs(np.sum(c * np.minimum(np.abs(u), 1) ** 2, axis=-1) / z - 1)
+        if np.any(added_noise):  # A shortfall's τ may lie below the rounding of y itself.
+            floor = np.maximum(floor, np.sum(c * np.minimum(blur, 1) ** 2, axis=-1) / z / 4)
     return Errors(score_error, tau_error, score_floor, 4 * floor)
 
 
