@@ -6,6 +6,7 @@ python -m benchmarks.tails [published] [exact] [coverage] [speed] [--reps 500]
 import argparse
 import functools
 import warnings
+from time import sleep
 
 import numpy as np
 from scipy import optimize, stats
@@ -183,13 +184,18 @@ def speed(_):
     for count, n, d in ((2000, 500, 5), (1, 20_000, 20)):
         X, y, _, eta = draw(np.random.default_rng(0), count, n, d, "t(2.5)")
         X, y = X[eta.any(1)], y[eta.any(1)]  # The others have no noise.
-        few, count = (X[:20], y[:20]), len(y)
+        count = len(y)
+        # A turn is a loop of 20 single fits, or one call for our whole batch.
+        few = (X[:20], y[:20]) if count > 1 else ([X[0]] * 20, [y[0]] * 20)
+        turn, fits = (([X], [y]), count) if count > 1 else (few, 20)
         for kind, estimator in ESTIMATORS.items():
-            tol = np.median([error(kind, *pair) for pair in zip(*few, strict=True)])
-            ours = functools.partial(estimator, *((X, y) if count > 1 else (X[0], y[0])), level)
-            theirs, *times = interleaved(
-                functools.partial(loop, peers[kind], *few), functools.partial(ours, tol=tol), ours
-            ) / [len(few[1]), count, count]
+            tol = np.median([error(kind, *pair) for pair in zip(X[:20], y[:20], strict=True)])
+            ours = [functools.partial(estimator, level=level, tol=t) for t in (tol, None)]
+            theirs, _, *times = interleaved(
+                functools.partial(loop, peers[kind], *few),
+                functools.partial(sleep, 0.1),  # Its BLAS threads spin on for a while.
+                *(functools.partial(loop, function, *turn) for function in ours),
+            ) / [20, 1, fits, fits]
             cells = [cell for time in times for cell in (duration(time), f"{theirs / time:.1f}")]
             table.row(f"{kind}, {count:,} of {n:,} × {d}", duration(theirs), f"{tol:.0e}", *cells)
 
