@@ -93,6 +93,17 @@ def test_a_wild_value_in_the_tail_is_clipped(estimator):
 
 @exhaustive
 @each_tail
+@pytest.mark.parametrize("n", [12_000, 45_000])  # In a kernel, and in slices.
+def test_large_fits_are_certified_and_have_intervals(estimator, n):
+    X, y = data(n=n, d=12)
+    fit = estimator(X, y, 0.05)
+    assert certificate.certified(fit, X, y).all()
+    result = dh.inference(fit, X, y)
+    assert np.all(abs(result.estimate[1:] - np.r_[2, -1, np.zeros(10)]) < 4 * result.stderr[1:])
+
+
+@exhaustive
+@each_tail
 def test_an_exact_fit_is_found(estimator, rng):
     X = rng.uniform(0, 1.5, (20, 100, 2))
     with silence():

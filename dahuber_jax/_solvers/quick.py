@@ -21,7 +21,7 @@ from .._numerics.rows import PerRow, Scalar, dot, norm, reduce_rows, total, tota
 from .._numerics.whitening import cholesky_basis
 from .._runtime.branches import choose, when
 from .._runtime.folds import fold
-from .._runtime.policy import Policy
+from .._runtime.policy import LARGE, Policy
 from .._runtime.stragglers import while_loop
 from .secant import Secant
 
@@ -215,15 +215,17 @@ def factor_design(problem: Problem, settings: Settings) -> Factored:
 
     def factors(dtype: DTypeLike) -> tuple[Array, Array, Flag]:
         if settings.policy.in_kernel and problem.is_unweighted:  # Filler is 0 but in the corner.
-            gram = design.gram(None)
+            gram = design.gram(None, dtype=dtype)
             is_corner = jnp.arange(gram.size).reshape(gram.shape) == 0
-            gram = jnp.where(is_corner, int(settings.fit_intercept) * problem.n, gram)
+            gram = jnp.where(is_corner, int(settings.fit_intercept) * problem.n.astype(dtype), gram)
         else:
             gram = design.gram(problem.mass, dtype=dtype)
         basis, is_sound = cholesky_basis(gram, design.present)
         return gram.astype(problem.dtype), basis.astype(problem.dtype), is_sound
 
-    if design.centered is None and problem.dtype != jnp.float32:
+    # A fit with a level takes many steps from any start, so it gains by this at a smaller size.
+    is_large = design.centered is None or (settings.has_level and design.X.size > LARGE // 4)
+    if is_large and problem.dtype != jnp.float32:
         # The product is half of a large fit's time, and a basis need not be exact to steer steps.
         rough = factors(jnp.float32)
         gram, basis, is_sound = when(~rough[2], lambda: factors(problem.dtype), rough)
