@@ -80,7 +80,9 @@ def belongs(fitted: Fitted) -> Flag:
 
         def untied(rows: Rows) -> Scalar:
             tie = _TIE * xp.sqrt(n) * (_rounding(fitted, rows, eps) + blurs[-1].typical)
-            return total(xp.where(xp.abs(rows.residuals[-1]) > tie, rows.counts, 0))
+            # A tiny weight can make a residual as small as a tie.
+            light = None if rows.weights is None else xp.minimum(rows.weights, 1)
+            return total(xp.where(weigh(abs(rows.residuals[-1]), light) > tie, rows.counts, 0))
 
         return verdict & ((line.taus[-1] > 0) | (fitted.reduce(untied) <= (1 + tol) * line.z))
 
