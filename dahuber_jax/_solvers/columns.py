@@ -89,7 +89,7 @@ def can_list(design: Design, policy: Policy) -> bool:
     """Whether `listed` is the faster. It needs a kernel, and a transposed copy of X."""
     n, d = design.X.shape
     is_small = fits(n) and n * d <= 4 * LARGE
-    return policy.allows_kernels and is_small and SMALLEST_SET < d <= _WIDEST * n
+    return policy.allows_kernels and is_small and d <= _WIDEST * n
 
 
 class Listing(NamedTuple):
