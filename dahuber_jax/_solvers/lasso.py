@@ -296,8 +296,10 @@ class Lasso:
                 status=jnp.where(is_off & (state.number > 1), _UNFINISHED, fit.status)
             )
             # A jump between minima can also fake a collapse of τ, so a tangent must repeat it.
+            # No fit can move at a collapsed τ, so the next round starts from the Lasso's.
             again = fit._replace(status=_UNFINISHED, working_tau=state.fits.lasso.working_tau)
-            final = choose(is_direct & (fit.status == Status.ZERO_SCALE), again, final)
+            is_open = is_direct | (final.status == Status.MAX_ITER)
+            final = choose(is_open & (fit.tau == 0) & ~is_first, again, final)
             return _Rounds(Fits(choose(is_first, fit, state.fits.lasso), final), state.number + 1)
 
         def continues(state: _Rounds) -> Flag:
@@ -337,7 +339,9 @@ class Lasso:
             end, jnp.ones_like(inverse), self.equations, self.response
         )
         if not self.thorough:
-            status = jnp.where(status == Status.MAX_ITER, UNCERTIFIED, status)
+            # As τ collapses, only Newton steps can follow the slopes that are not shrunk.
+            is_stranded = (status == Status.ZERO_SCALE) & jnp.any(theta[1:] != 0)
+            status = jnp.where(is_stranded | (status == Status.MAX_ITER), UNCERTIFIED, status)
         z, steps = self.equations.z, end.progress.steps
         stage = Stage(theta, end.tau, end.working_tau, z, self.varying, status, steps)
         return stage.shifted(self.response.origin).voided_unless(self.valid)
