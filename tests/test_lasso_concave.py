@@ -103,12 +103,12 @@ def test_derivatives_where_the_penalty_bends(kind):
     "cell",
     [
         ("mcp_one_step", np.float32, (20, 30), "weights"),
-        ("scad_two_step", np.float64, (60, 8), None),
+        ("scad_two_step", np.float64, (20, 30), None),
     ],
     ids=lambda cell: cell[0],
 )
 def test_hard_problems_make_no_false_claim(rng, cell):
-    fit, holds, _ = stress.run_cell(rng, cell[0], "huber", *cell[1:], 100)
+    fit, holds, _ = stress.run_cell(rng, cell[0], "huber", *cell[1:], 400)
     assert holds[fit.converged].all()
     assert fit.converged.mean() >= 0.95
 

@@ -121,6 +121,8 @@ def test_counts_repeat_rows_and_weights_are_relative(rng):
     fit = dh.huber_lasso(X, y, weights=weights)
     assert certificate.certified(fit, X, y, weights).all()
     assert_same_fit(dh.huber_lasso(X, y, weights=1e6 * weights), fit)
+    y[0], weights[0] = 1e15, 0.8 * weights.sum()
+    assert certificate.certified(dh.huber_lasso(X, y, weights=weights), X, y, weights).all()
 
 
 @pytest.mark.usefixtures("x64")
