@@ -361,9 +361,10 @@ def _zero_scale_stage(args, kwargs, rows):
         y = y - np.einsum("bnd,bd->bn", X, np.where(free, 0, coef))
         X, coef = X * free[:, None, :], coef * free
     if kwargs.get("relative"):
-        # A shortfall's tail may hold only rows whose weighted excess is lost in rounding.
-        lost = 64 * kwargs["eps"] if "added_noise" in kwargs else 0
-        w = 1.0 * (w > lost)  # Far from 0, a weight does not change the score.
+        if {"added_noise", "expectile"} & kwargs.keys():
+            # A tail may hold only rows whose weighted residual is lost in rounding.
+            y = y - np.maximum(1 - w, 0) * residuals(X, y, intercept, coef, 0)[0]
+        w = 1.0 * (w > 0)  # Far from 0, a weight does not change the score.
     z = np.maximum(kwargs["z"][rows], 1e-9) if "z" in kwargs else None
     return zero_scale_holds(
         X, y.astype(float), w, intercept, coef, z=z, by_mad=kwargs.get("by_mad", False),

@@ -113,3 +113,12 @@ def test_derivatives_at_a_weight_of_0_and_of_z(x64, keyword):
     moved = mean_and_z(weights + step * (np.arange(30) == 0))
     assert_close(jax.jacfwd(mean_and_z)(weights)[:, 0], (moved - mean_and_z(weights)) / step)
     assert jax.grad(lambda z: dh.huber_mean(x, z=z).z)(3.0) == 1
+
+
+@pytest.mark.exhaustive
+def test_a_wild_value_of_heavy_weight_costs_no_digits():
+    y = np.r_[1e-7 * np.array([-0.8, -1.7, -0.8, 4, 0.5, 3.4]), 7e4]
+    X, weights = np.ones((7, 1)), np.r_[np.full(5, 0.1), 1, 1]
+    with pytest.warns(dh.FitWarning, match="RANK_DEFICIENT"):  # So that the safe solver runs.
+        fit = dh.huber_regression(X, y, weights=weights)
+    assert certificate.certified(fit, X, y, weights).all()

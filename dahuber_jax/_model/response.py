@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._numerics.median import median
-from .._numerics.rows import largest, smallest_positive, total
+from .._numerics.rows import largest, smallest, smallest_positive, total
 from .equations import Equations
 from .problem import Problem
 
@@ -35,6 +35,10 @@ class Response(NamedTuple):
             spread = 3 * total(jnp.abs(y - guess), weights) / problem.n
             twice_rank = None if level is None else _twice_rank(problem.n, level)
             origin = median(y, weights, guess, spread, n=twice_rank)
+        if intercept and problem.weights is not None:
+            # Under a few heavy weights the median is a mean of rows, which a wild one may drag.
+            distance = jnp.abs(y - origin)
+            origin = largest(jnp.where(distance == smallest(distance), y, -jnp.inf))
         size = jnp.abs(y - origin)
         finest = smallest_positive(size)
         return Response(y - origin, origin, jnp.where(finest < jnp.inf, finest, 1), largest(size))
