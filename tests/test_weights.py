@@ -122,3 +122,13 @@ def test_a_wild_value_of_heavy_weight_costs_no_digits():
     with pytest.warns(dh.FitWarning, match="RANK_DEFICIENT"):  # So that the safe solver runs.
         fit = dh.huber_regression(X, y, weights=weights)
     assert certificate.certified(fit, X, y, weights).all()
+
+
+@pytest.mark.exhaustive
+def test_two_steps_hold_under_geometric_weights(rng):
+    """Every other one of an odd number sums to exactly the edge of the median's middle unit."""
+    X, y = data(batch=(2000,), n=7)
+    weights = rng.uniform(0.8, 1, (2000, 1)) ** np.arange(7)
+    with silence():
+        fit = dh.huber_regression(X, y, weights=weights, method="two_step")
+    assert certificate.certified(fit, X, y, weights).all()

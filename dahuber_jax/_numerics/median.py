@@ -134,4 +134,5 @@ def median(
         return first + (last - first) / 2
     upper = total((x >= last).astype(x.dtype), weights) - (total(weights) - 1) / 2
     between = total(jnp.where((first < x) & (x < last), x - first, 0), weights)
-    return first + between + jnp.where((upper < 0) | (upper > 1), 0.5, upper) * (last - first)
+    # Rounding can put a mark on either side of a row's edge, which geometric weights hit exactly.
+    return first + between + jnp.clip(upper, 0, 1) * (last - first)
