@@ -1,7 +1,7 @@
 """The standardised columns that a penalised descent works on, as a linear operator."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,6 +15,7 @@ from .._runtime.kernels import fits, in_kernel
 from .._runtime.policy import Policy
 from .working_set import SMALLEST_SET, Indices, on_working_set, with_intercept
 
+T = TypeVar("T")
 Count = Int[Array, ""]
 Mask = Bool[Array, " p"]
 Rows = Float[Array, "p n"]  # Each scaled column as a row, the intercept's first.
@@ -115,7 +116,8 @@ class Listing(NamedTuple):
             return _with_entry(positions, size, j), size + _entry(is_in, j).astype(jnp.int32)
 
         empty = jnp.zeros(len(priority) + _BLOCK, jnp.int32), jnp.int32(0)
-        return Listing(*lax.fori_loop(jnp.int32(0), jnp.int32(len(priority)), append, empty), is_in)
+        positions, size = lax.fori_loop(jnp.int32(0), jnp.int32(len(priority)), append, empty)
+        return Listing(positions, size, is_in)
 
     def products(self, rows: Rows, values: PerRow) -> PerCoefficient:
         """`rows @ values` at the listed positions, and 0 elsewhere."""
@@ -172,8 +174,10 @@ def listed(
         size = jnp.sum(used[1:], dtype=jnp.int32)
         return on_working_set(design, used[1:], size, solve_on, reach=4)
 
-    def as_kernel(product: Callable[..., Array]) -> Callable[..., Array]:
+    def as_kernel(product: Callable[[Array], T]) -> Callable[[Array], T]:
         return lambda vector: in_kernel(lambda _: product(vector), policy, True)
 
     inlined = Columns(fitted, transposed, terms, None, listing.size)
-    return Columns(*map(as_kernel, inlined[:3]), with_gram, listing.size, inlined)
+    return Columns(
+        as_kernel(fitted), as_kernel(transposed), as_kernel(terms), with_gram, listing.size, inlined
+    )

@@ -17,7 +17,7 @@ from .._model.losses import huber
 from .._model.problem import Problem, Settings, Solution
 from .._runtime.policy import core_count, is_off_host
 from .._runtime.pool import in_threads
-from .._runtime.precision import host_dtype, jax_dtype, namespace
+from .._runtime.precision import AnyArray, host_dtype, jax_dtype, namespace
 
 Table = Float[np.ndarray, "n columns"]
 
@@ -38,10 +38,12 @@ class Condensed(NamedTuple):
 
     def restored(self, solution: Solution) -> Solution:
         """The solution for the tall data."""
-        theta = np.array(solution.first.theta)
+        theta: AnyArray = np.array(solution.first.theta)
         origin = self.origin[..., None, :] if solution.deviation is not None else self.origin
         theta[..., 0] += origin[..., -1] - np.sum(solution.center * theta[..., 1:], axis=-1)
-        center = np.broadcast_to(origin[..., :-1], theta[..., 1:].shape).astype(theta.dtype)
+        center: AnyArray = np.broadcast_to(
+            origin[..., :-1].astype(theta.dtype), theta[..., 1:].shape
+        )
         return solution._replace(first=solution.first._replace(theta=theta), center=center)
 
 
@@ -52,7 +54,7 @@ def _triangle(blocks: Float[np.ndarray, "m block p"]) -> Float[np.ndarray, "p p"
         together = min(len(blocks), blocks.shape[1] // p)
         blocks = np.pad(triangles, ((0, -len(blocks) % together), (0, 0), (0, 0)))
         blocks = blocks.reshape(-1, together * p, p)
-    return np.linalg.qr(blocks[0], mode="r")
+    return np.asarray(np.linalg.qr(blocks[0], mode="r"))
 
 
 def _leverages(blocks: Float[np.ndarray, "m block p"], R: Float[np.ndarray, "p p"]) -> np.ndarray:

@@ -42,6 +42,7 @@ _TAU_SLACK = 0.1  # As in `Calibration`.
 _CROWDED_GAIN = 0.03  # The share of the error to leave, on a set that omits columns which want in.
 # A working set has room for at least this many new columns, and one more for each 16 that it keeps.
 _ROOM = 8
+_LIST_GROWTH = 32  # A list gains at most this many, and one more for each two that it keeps.
 _MOST_DRIFT = 1e-3  # Of the scores' size. A gradient this near is as good for the penalty search.
 # The Lasso that starts a concave fit is solved to this share of its threshold, or of the noise.
 _START_ERRORS = (1e-2, 1e-3)
@@ -195,7 +196,7 @@ class Lasso:
                 reach=4 if self.thorough else 2,  # Newton steps need a set that holds n columns.
             )
         else:
-            least = n_kept + jnp.minimum(n_wanting + _ROOM, 4 * _ROOM + n_kept // 2)
+            least = n_kept + jnp.minimum(n_wanting + _ROOM, _LIST_GROWTH + n_kept // 2)
             policy, bound = self.settings.policy, jnp.max(jnp.abs(gradient))
             listing = in_kernel(lambda _: Listing.of(priority, least, bound), policy, True)
             columns = listed(self.design, self.scaling, self.rows, listing, policy)
@@ -207,6 +208,7 @@ class Lasso:
         if self.rows is None or self.rows.shape[0] <= len(scores):
             gradient = self._gradient(scores)
         else:
+            # On wide data, the pass over all columns is skipped while none of them can enter.
             # By Cauchy and Schwarz, no column's mean score has moved by more than the rows' scores.
             mass = self.equations.mass
             inverse = None if mass is None else 1 / jnp.where(mass > 0, mass, jnp.inf)
