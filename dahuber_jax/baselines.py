@@ -14,6 +14,7 @@ from jax import lax
 
 from ._inputs.arrays import nan_filled, rearranged
 from ._inputs.data import Axis, sample_problem
+from ._inputs.kinds import Data, Numbers
 from ._runtime.precision import AnyArray, host_dtype, is_traced, jax_dtype, namespace
 from ._runtime.programs import program
 
@@ -101,7 +102,7 @@ def _median_of_means(sample: _Sample, n_blocks: int | None) -> AnyArray:
 
 
 def median_of_means(
-    x: Any, n_blocks: int | None = None, *, axis: Axis = None, nan_policy: str = "propagate"
+    x: Data, n_blocks: int | None = None, *, axis: Axis = None, nan_policy: str = "propagate"
 ) -> AnyArray:
     """The median of the means of `n_blocks` runs of consecutive values; by default ⌈log n⌉.
 
@@ -133,7 +134,7 @@ def _trimmed_mean(sample: _Sample, trim: float | None) -> AnyArray:
 
 
 def trimmed_mean(
-    x: Any, trim: float | None = None, *, axis: Axis = None, nan_policy: str = "propagate"
+    x: Data, trim: float | None = None, *, axis: Axis = None, nan_policy: str = "propagate"
 ) -> AnyArray:
     """The mean without the ⌊`trim`·n⌋ values at each end; by default, without ⌊log n⌋.
 
@@ -215,7 +216,12 @@ def _catoni_mean(sample: _Sample, given: tuple[str, ...], *values: AnyArray) -> 
 
 
 def catoni_mean(
-    x: Any, *, sigma: Any = None, z: Any = None, axis: Axis = None, nan_policy: str = "propagate"
+    x: Data,
+    *,
+    sigma: Numbers | None = None,
+    z: Numbers | None = None,
+    axis: Axis = None,
+    nan_policy: str = "propagate",
 ) -> AnyArray:
     """Catoni's (2012) estimator: Σ ψ(α(x − μ)) = 0, where ψ(u) = sign(u)·log(1 + |u| + u²/2).
 

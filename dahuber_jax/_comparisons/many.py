@@ -14,6 +14,7 @@ from .._estimators.reporting import reported
 from .._inference.results import labelled_frame
 from .._inference.student import two_sided_pvalue
 from .._inputs.frames import column_names
+from .._inputs.kinds import Data
 from .._inputs.options import check_choice
 from .._model.problem import Status
 from .._runtime.precision import AnyArray, is_traced, namespace
@@ -129,8 +130,8 @@ def _tests(is_latent: bool, samples: tuple[Sample, ...], fdr: AnyArray) -> Multi
 
 
 def multiple_tests(
-    X: Any,
-    Y: Any = None,
+    X: Data,
+    Y: Data | None = None,
     *,
     factors: Any = None,
     fdr: float = 0.05,

@@ -13,6 +13,7 @@ from .._inference.results import Inference, labelled_frame
 from .._inference.student import CriticalValue, critical_value, two_sided_pvalue
 from .._inputs.data import Axis
 from .._inputs.frames import column_names, is_table
+from .._inputs.kinds import Data, Numbers
 from .._model.problem import Status
 from .._runtime.precision import AnyArray, namespace
 from .evidence import Evidence, Test, mean_test, ratio
@@ -137,13 +138,13 @@ def _compare(_: None, samples: tuple[Sample, Sample], critical: CriticalValue) -
 
 
 def compare(
-    a: Any,
-    b: Any,
+    a: Data,
+    b: Data,
     *,
     axis: Axis = None,
     covariates: Any = None,
     level: float = 0.95,
-    counts: Any = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
 ) -> Comparison:
     """The difference and the lift of two means, such as the arms of an A/B test.
@@ -170,7 +171,9 @@ def compare(
     critical = critical_value(float(level))
     samples = read_samples({"a": a, "b": b}, axis, ("covariates", covariates), counts, nan_policy)
     result = run_on_arrays(_compare, None, data_of(samples), samples, critical)
-    by_column = is_table(a) and axis in (0, -2) and np.shape(result.tau) == a.shape[1:]
+    by_column = (
+        is_table(a) and axis in (0, -2) and np.shape(result.tau) == (len(column_names(a) or ()),)
+    )
     groups = column_names(a) if by_column else None
     labelled = {
         name: getattr(result, name)._replace(names=(name,), groups=groups)

@@ -13,6 +13,7 @@ import numpy as np
 from .._inputs.arrays import as_array
 from .._inputs.data import rows_problem
 from .._inputs.frames import column_names
+from .._inputs.kinds import Data, Numbers
 from .._inputs.narrowing import narrowed
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
@@ -128,14 +129,14 @@ def _check_size(problem: Problem, share: AnyArray, method: str) -> None:
 
 
 def huber_cov(
-    X: Any,
+    X: Data,
     *,
     method: str = "centered",
     shrinkage: Any = 0,
     psd: bool = True,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
 ) -> CovarianceFit:
     """A positive semidefinite covariance matrix for heavy tails.

@@ -10,6 +10,7 @@ from .._inputs.arrays import for_reading, rearranged
 from .._inputs.data import with_options
 from .._inputs.folds import Folds, read_folds
 from .._inputs.frames import column_names
+from .._inputs.kinds import Data, Numbers
 from .._inputs.narrowing import offsets
 from .._inputs.options import check_choice
 from .._model.problem import AXES, Problem, Settings, Status
@@ -53,7 +54,7 @@ class LassoCV:
     def n_iter(self) -> Any:
         return self.fit.n_iter
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         return self.fit.predict(X)
 
 
@@ -106,15 +107,15 @@ def _cross_validate(problem: Problem, settings: Settings, folds: Folds, rule: st
 
 
 def huber_lasso_cv(
-    X: Any,
-    y: Any,
-    penalties: Any = None,
+    X: Data,
+    y: Data,
+    penalties: Numbers | None = None,
     *,
     folds: Any = 5,
     rule: str = "min",
     seed: int = 0,
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
     **options: Any,
 ) -> LassoCV:

@@ -71,7 +71,9 @@ class _Route:
         if self.like is None:
             leaves, structure = jax.tree.flatten(result)
             # A batch's leaves are strided views, of which each would keep all the others alive.
-            return structure.unflatten([(v if v.flags.carray else v.copy())[()] for v in leaves])
+            return jax.tree.unflatten(
+                structure, [(v if v.flags.carray else v.copy())[()] for v in leaves]
+            )
         result = jax.tree.map(
             lambda leaf: np.asarray(leaf, self.result_dtype if leaf.dtype.kind == "f" else None),
             result,

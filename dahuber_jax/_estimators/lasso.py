@@ -10,6 +10,7 @@ import numpy as np
 from .._inputs.arrays import for_reading
 from .._inputs.data import regression_problem, with_options
 from .._inputs.frames import column_names
+from .._inputs.kinds import Data, Numbers
 from .._inputs.options import check_choice, linear_settings
 from .._inputs.pairing import per_column
 from .._model.losses import Loss, huber
@@ -188,24 +189,24 @@ def fit_path(problem: Problem, settings: Settings, names: Names = None) -> Lasso
 
 
 def huber_lasso(
-    X: Any,
-    y: Any,
-    penalty: Any = None,
+    X: Data,
+    y: Data,
+    penalty: Numbers | None = None,
     *,
     kind: str = "l1",
     method: str = "one_step",
     fit_intercept: bool = True,
     penalty_factor: Any = None,
-    ridge: Any = None,
+    ridge: Numbers | None = None,
     standardize: bool = True,
-    z: Any = None,
-    tau: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> LassoFit:
     """Sparse regression: minimise mean ℓ_τ(r) + penalty · Σ f s |β| + ridge/2 · Σ (s β)².
 
@@ -257,25 +258,25 @@ def huber_lasso(
 
 
 def huber_lasso_path(
-    X: Any,
-    y: Any,
-    penalties: Any = None,
+    X: Data,
+    y: Data,
+    penalties: Numbers | None = None,
     *,
     n_penalties: int = DEFAULT_GRID_SIZE,
     kind: str = "l1",
     method: str = "one_step",
     fit_intercept: bool = True,
     penalty_factor: Any = None,
-    ridge: Any = None,
+    ridge: Numbers | None = None,
     standardize: bool = True,
-    z: Any = None,
-    tau: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> LassoPath:
     """`huber_lasso` at falling penalties, each started from the one before.
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 
 from .._inputs.data import Axis, sample_problem, with_groups, with_options
+from .._inputs.kinds import Data, Numbers, RowLabels
 from .._inputs.narrowing import offsets
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import Loss, huber
@@ -66,13 +67,13 @@ def fit_truncation(problem: Problem, method: str = "newton") -> MeanFit:
 
 
 def solve_tau(
-    r: Any,
-    z: Any = None,
+    r: Data,
+    z: Numbers | None = None,
     *,
     axis: Axis = None,
     method: str = "newton",
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
 ) -> Any:
     """The τ at which Σ min(r²/τ², 1) = z; 0 if no more than z residuals are nonzero.
@@ -94,12 +95,12 @@ def solve_tau(
 
 
 def truncated_mean(
-    x: Any,
+    x: Data,
     *,
     axis: Axis = None,
-    z: Any = None,
-    weights: Any = None,
-    counts: Any = None,
+    z: Numbers | None = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     nan_policy: str = "propagate",
 ) -> MeanFit:
     """The mean of x clipped to ±τ, where τ is `solve_tau(x, z)`.
@@ -116,18 +117,18 @@ def truncated_mean(
 
 
 def huber_mean(
-    x: Any,
+    x: Data,
     *,
     axis: Axis = None,
-    z: Any = None,
-    tau: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> MeanFit:
     """The tuning-free mean: Σ ψ_τ(x − μ) = 0 and Σ min((x − μ)²/τ², 1) = z.
 

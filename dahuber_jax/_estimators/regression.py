@@ -11,6 +11,7 @@ import numpy as np
 
 from .._inputs.data import observation_count, regression_problem, with_groups, with_options
 from .._inputs.frames import column_names
+from .._inputs.kinds import Data, Numbers, RowLabels
 from .._inputs.narrowing import offsets
 from .._inputs.options import linear_settings
 from .._inputs.pairing import new_rows
@@ -105,7 +106,7 @@ class RegressionFit(Fit):
     def refit(self, problem: Problem) -> "RegressionFit":
         return fit_regression(self.posed(problem), self.settings, self.feature_names)
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Data) -> Any:
         """The fitted values at the rows of X, of shape (..., m, d). Batch axes broadcast.
 
         A DataFrame's columns are matched by name. A 1-D X is one predictor, or one row if the fit
@@ -143,20 +144,20 @@ def fit_regression(problem: Problem, settings: Settings, names: Names = None) ->
 
 
 def huber_regression(
-    X: Any,
-    y: Any,
+    X: Data,
+    y: Data,
     *,
     method: str = "one_step",
     fit_intercept: bool = True,
-    z: Any = None,
-    tau: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> RegressionFit:
     """Linear regression with a threshold τ that comes from the residuals.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._inputs.data import tail_problem, with_groups, with_options
 from .._inputs.frames import column_names
+from .._inputs.kinds import Data, Numbers, RowLabels
 from .._inputs.options import as_loss, check_choice
 from .._inputs.weights import observation_count
 from .._model.equations import quantile_step
@@ -143,20 +144,20 @@ def _fitted(
 
 
 def expectile_regression(
-    X: Any,
-    y: Any,
-    level: Any,
+    X: Data | None,
+    y: Data,
+    level: Numbers,
     *,
     fit_intercept: bool = True,
-    z: Any = None,
-    tau: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> TailFit:
     """A conditional expectile: `huber_regression` with residuals scaled by 2|level − 1(r < 0)|.
 
@@ -182,19 +183,19 @@ def expectile_regression(
 
 
 def quantile_regression(
-    X: Any,
-    y: Any,
-    level: Any,
+    X: Data | None,
+    y: Data,
+    level: Numbers,
     *,
     fit_intercept: bool = True,
-    z: Any = None,
-    tau: Any = None,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> TailFit:
     """A conditional quantile, by the check loss smoothed over a bandwidth τ.
 
@@ -218,21 +219,21 @@ def quantile_regression(
 
 
 def shortfall_regression(
-    X: Any,
-    y: Any,
-    level: Any,
+    X: Data | None,
+    y: Data,
+    level: Numbers,
     *,
     tail: str = "lower",
     fit_intercept: bool = True,
-    z: Any = None,
-    tau: Any = None,
+    z: Numbers | None = None,
+    tau: Numbers | None = None,
     loss: Loss | str = huber,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
     nan_policy: str = "propagate",
-    tol: Any = None,
-    max_iter: Any = None,
+    tol: Numbers | None = None,
+    max_iter: Numbers | None = None,
 ) -> ShortfallFit:
     """The conditional mean of y beyond a quantile, by He, Tan and Zhou's two steps.
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from .._model.problem import Flag, PerRow, Scalar, Status
 from .._model.tails import SHORTFALL_SIGNS, tail_share
 from .._numerics.rows import dot, total, weigh
-from .control import rarely
+from .._runtime.control import rarely
 from .fitted import Fitted, Rows
 from .layout import in_memory
 

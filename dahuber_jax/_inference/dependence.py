@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._model.problem import PerRow, Scalar
 from .._numerics.rows import dot, total
+from .._runtime.control import loop_while
 from .._runtime.precision import namespace
-from .control import loop_while
 from .satterthwaite import bell_mccaffrey
 from .terms import ByRow, Loadings, PerContrast, RowTerms, StepTerms, Terms
 

@@ -17,9 +17,9 @@ from .._model.losses import Loss, clip, huber
 from .._model.problem import PerRow, Problem, Scalar
 from .._model.tails import SHORTFALL_SIGNS, side_scales, tail_share
 from .._numerics.rows import dot, reduce_rows, weigh
+from .._runtime.control import constant
 from .._runtime.policy import LARGE, PORTABLE, Policy
 from .._runtime.precision import namespace
-from .control import constant
 from .layout import centered_columns, in_memory
 from .skewness import RESTORED
 from .tails import Tail, Window

@@ -1,6 +1,6 @@
 """How much each observation moves a fit."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from .._inputs.arrays import rearranged
 from .._inputs.data import Axis
+from .._inputs.kinds import Data, Numbers
 from .._model.problem import PerRow
 from .._numerics.rows import dot, total, weigh
 from .._runtime.branches import when
@@ -92,12 +93,12 @@ def _on_support(pair: Pair) -> Influence:
 
 def influence(
     fit: SingleFit,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data | None = None,
     *,
     axis: Axis = None,
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
 ) -> Influence:
     """Each observation's influence on the estimate and on τ.
 

@@ -7,11 +7,12 @@ from jaxtyping import Array
 
 from .._inputs.arrays import rearranged
 from .._inputs.data import Axis
+from .._inputs.kinds import Data, Numbers, RowLabels
 from .._inputs.options import check_choice
+from .._runtime.control import constant
 from .._runtime.precision import AnyArray
 from .bootstrap import Plan, Seed, bootstrap, refit_changes, seed_numbers
 from .contrasts import Contrasts
-from .control import constant
 from .dependence import Dependence
 from .ends import intervals
 from .fitted import Fitted
@@ -106,14 +107,14 @@ def inference_on(
 
 def inference(
     fit: SingleFit,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data | None = None,
     *,
     axis: Axis = None,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
-    cluster: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
+    cluster: RowLabels | None = None,
     lags: int | str | None = None,
     contrasts: Any = None,
     at: Any = None,

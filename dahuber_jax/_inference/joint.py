@@ -10,12 +10,13 @@ from jaxtyping import Array, Float
 from .._estimators.fits import STATIC
 from .._inputs.arrays import nan_filled
 from .._inputs.data import Axis
+from .._inputs.kinds import Data, Numbers, RowLabels
 from .._model.problem import Scalar
 from .._numerics.factorizations import eigh, right_singular
 from .._numerics.rows import dot
+from .._runtime.control import constant
 from .._runtime.precision import namespace
 from .contrasts import Contrasts
-from .control import constant
 from .dependence import Dependence
 from .ends import least_statistic
 from .fitted import Fitted
@@ -107,16 +108,16 @@ def _joint_test(
 
 def joint_test(
     fit: SingleFit,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data | None = None,
     contrasts: Any = None,
     *,
-    null: Any = 0.0,
+    null: Numbers = 0.0,
     axis: Axis = None,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
-    cluster: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
+    cluster: RowLabels | None = None,
     lags: int | str | None = None,
 ) -> JointTest:
     """Test that all the contrasts are 0. With one contrast, the p-value is that of `inference`.

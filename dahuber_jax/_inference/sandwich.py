@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._model.tails import SHORTFALL_SIGNS
 from .._numerics.rows import cross_product, dot
-from .control import each
+from .._runtime.control import each
 from .dependence import Independent
 from .ends import Spread
 from .student import Values

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.rows import cross_product, dot, weigh
-from .control import each, rarely
+from .._runtime.control import each, rarely
 from .terms import ByRow, PerContrast, RowTerms, Terms
 
 # Exact degrees of freedom cost a Gram matrix for each contrast. A lower bound stands in past this

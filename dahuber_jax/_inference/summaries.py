@@ -12,6 +12,7 @@ from .._estimators.lasso import LassoFit
 from .._estimators.regression import RegressionFit
 from .._estimators.tails import TailFit
 from .._inputs.data import Axis
+from .._inputs.kinds import Data, Numbers, RowLabels
 from .._model.problem import Status
 from .intervals import inference_on
 from .noise import even_noise_pvalue
@@ -154,14 +155,14 @@ def _as_text(
 
 def summary(
     fit: SingleFit,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data | None = None,
     *,
     axis: Axis = None,
-    weights: Any = None,
-    counts: Any = None,
-    groups: Any = None,
-    cluster: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    groups: RowLabels | None = None,
+    cluster: RowLabels | None = None,
     lags: int | str | None = None,
     **options: Any,
 ) -> Summary:

@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float
 from .._model.problem import PerRow, Scalar
 from .._numerics.rows import cross_product, dot, total, weigh
 from .._numerics.whitening import cholesky_basis, rank_revealing_basis
+from .._runtime.control import rarely
 from .._runtime.policy import Policy
-from .control import rarely
 from .fitted import Fitted, Rows
 from .layout import in_memory, mixed
 

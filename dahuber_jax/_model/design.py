@@ -157,7 +157,7 @@ class Design:
             )
         return values + theta[0] if self.intercept else values
 
-    def pull(self, values: Array) -> Array:
+    def crossprod(self, values: Array) -> Array:
         """The transpose of `fitted`."""
         level = total(values) if self.intercept else jnp.zeros((), values.dtype)
         if self.centered is not None:

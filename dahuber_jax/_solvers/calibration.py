@@ -46,7 +46,7 @@ class Calibrated(NamedTuple):
     working_tau: Array
     status: Array
     theta_at_zero: Array  # Where θ heads as τ → 0, if the last two fits are on its final line.
-    was_drowned: Array  # Whether the fit grew so large that its rounding passed τ.
+    rounding_passed_tau: Array  # Whether the fit grew so large that its rounding passed τ.
 
 
 class _Record(NamedTuple):

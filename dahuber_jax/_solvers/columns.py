@@ -70,7 +70,7 @@ def gathered(design: Design, scaling: Scaling, indices: Indices) -> Columns:
 
         return Columns(
             lambda x: design.fitted(scaling.to_design(x)),
-            lambda values: scaling.from_design(design.pull(values)),
+            lambda values: scaling.from_design(design.crossprod(values)),
             lambda x: (design.fitted(x * scaling.inverse), design.magnitude(x * scaling.inverse)),
             with_gram if d <= 2 * n else None,
             d + 1,

@@ -77,7 +77,7 @@ def _implicit(
     return _zeros(stage)._replace(theta=dot_root[:-1], tau=dot_root[-1], z=dot_z)
 
 
-def _defused(problem: Problem, dots: Tangents, solution: Solution) -> Any:
+def _without_failures(problem: Problem, dots: Tangents, solution: Solution) -> Any:
     """Swap a failed replication for a harmless one, or 0 · NaN would reach shared parameters."""
     is_live = solution.status != Status.NONFINITE
 
@@ -104,7 +104,7 @@ def normalized_tangent(problem: Problem, dots: Tangents) -> tuple[Problem, Tange
 def truncation_tangent(
     problem: Problem, settings: Settings, solution: Solution, dots: Tangents
 ) -> Solution:
-    problem, dots, solution = _defused(problem, dots, solution)
+    problem, dots, solution = _without_failures(problem, dots, solution)
     system = truncation_system(problem, settings, solution.first)
     return Solution(_implicit(system, problem, settings, dots, solution.first))
 
@@ -119,7 +119,7 @@ def fit_tangent(
     problem: Problem, settings: Settings, solution: Solution, dots: Tangents
 ) -> Solution:
     """For a mean, a regression, or the Lasso at a given penalty."""
-    problem, dots, solution = _defused(problem, dots, solution)
+    problem, dots, solution = _without_failures(problem, dots, solution)
     first = _stage_tangent(problem, settings, solution.first, solution.center, dots)
     tangent = _zeros(solution)._replace(first=first)
     if "penalty" in dots:
@@ -152,7 +152,7 @@ def fit_tangent(
 def shortfall_tangent(
     problem: Problem, settings: Settings, solution: Solution, dots: Tangents
 ) -> Solution:
-    problem, dots, solution = _defused(problem, dots, solution)
+    problem, dots, solution = _without_failures(problem, dots, solution)
     quantile, center = solution.quantile, solution.center
     assert quantile is not None
     own_dots = {name: dot for name, dot in dots.items() if name not in ("z", "tau")}
@@ -174,7 +174,7 @@ def _relative_top_tangent(
     problem: Problem, settings: Settings, empty: Solution, dots: Tangents
 ) -> Array:
     """The relative tangent of the top of a default grid, which all its penalties share."""
-    problem, dots, empty = _defused(problem, dots, empty)
+    problem, dots, empty = _without_failures(problem, dots, empty)
     problem = problem._replace(penalty=jnp.full_like(empty.first.tau, jnp.inf))
     stage, center = empty.first, empty.center
     moved = _stage_tangent(problem, settings, stage, center, dots)

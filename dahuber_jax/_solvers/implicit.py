@@ -97,7 +97,7 @@ def _solve_on_support(
 
         def hessian(x: Array) -> Array:
             theta = scaling.to_design(jnp.where(used, x, 0))
-            pulled = design.pull(curvatures * design.fitted(theta)) + jnp.abs(ridge) * (
+            pulled = design.crossprod(curvatures * design.fitted(theta)) + jnp.abs(ridge) * (
                 ridge * theta
             )
             return jnp.where(used, scaling.from_design(pulled), 0)
@@ -170,7 +170,7 @@ def fit_system(problem: Problem, settings: Settings, stage: Stage, center: Array
         r = clip(residuals_at(problem, design, theta * unit) / unit, FAR)
         tied_scores = weigh(jnp.where(tied, r, 0), stated.mass)
         scores = tau * stated.row_scores(r / tau)
-        balance = -design.pull(jnp.where(collapsed, tied_scores, scores))
+        balance = -design.crossprod(jnp.where(collapsed, tied_scores, scores))
         if penalized:
             penalty = Penalty.of(problem, settings, _deviations(problem, design))
             slopes = penalty.times(_finite(problem.penalty) / unit).derivative(theta)
@@ -223,5 +223,5 @@ def top_penalty(problem: Problem, settings: Settings, empty: Stage, center: Arra
     tau = jnp.where(empty.tau > 0, empty.tau, lax.stop_gradient(empty.working_tau))
     stated = Equations.of(problem, settings, empty.size)
     scores = weigh(settings.loss.score(stated.scaled(r), tau), stated.counts)
-    gradient = design.pull(scores) / problem.n
+    gradient = design.crossprod(scores) / problem.n
     return Penalty.of(problem, settings, _deviations(problem, design)).entry(gradient)

@@ -148,7 +148,7 @@ class Lasso:
     def _gradient(self, scores: PerRow) -> PerCoefficient:
         """Every column's mean score."""
         if self.rows is None:
-            return self.scaling.from_design(self.design.pull(scores)) / self.equations.n
+            return self.scaling.from_design(self.design.crossprod(scores)) / self.equations.n
         sums = dot(self.rows, scores)
         return (sums - self.scaling.shift * sums[0]) / self.equations.n
 
@@ -329,7 +329,9 @@ class Lasso:
         theta, tau = end.progress.theta, end.working_tau
         # At τ = 0 the scores vanish, and so cannot balance a nonzero slope's penalty.
         is_shrunk = jnp.any((theta != 0) & (penalty.shrinkage(theta) > 0))
-        hides_tau = (end.status == Status.ZERO_SCALE) & (end.was_drowned | (not self.thorough))
+        hides_tau = (end.status == Status.ZERO_SCALE) & (
+            end.rounding_passed_tau | (not self.thorough)
+        )
         if theta.dtype == jnp.float64:
             return is_shrunk & hides_tau
         # Without a ridge, more nonzero slopes than curved rows leave a direction that is flat for

@@ -251,7 +251,7 @@ class _Iterate(NamedTuple):
 def _first_iterate(factored: Factored, equations: Equations, y: PerRow) -> tuple[_Iterate, Scalar]:
     """Least squares, or no slopes at all if a wild value would drag those; and the norm of y."""
     n, z, zero = equations.n, equations.z, jnp.zeros((), y.dtype)
-    projection = dot(factored.design.pull(weigh(y, equations.mass)), factored.basis)
+    projection = dot(factored.design.crossprod(weigh(y, equations.mass)), factored.basis)
     length = norm(y, equations.mass)
     resolution = float(jnp.finfo(jnp.float32).eps)  # That of a large design's basis.
     left = jnp.maximum(length**2 - total(projection**2), resolution * length**2)
@@ -317,7 +317,7 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
             tau_error = equations.tau_error(equations.implied_tau(r, tau, median)[0], tau)
         u = r * (1 / tau)
         scores, score_norm = equations.scores(u)
-        gradient = dot(design.pull(scores), basis)
+        gradient = dot(design.crossprod(scores), basis)
         error = jnp.maximum(norm(gradient) / score_norm, tau_error)
 
         stride, secant = n / total(equations.curvatures(u)), at.secant
@@ -327,9 +327,11 @@ def quick_regression(problem: Problem, settings: Settings, factored: Factored) -
         else:
             stride = jnp.minimum(stride, n)
             # A quantile's scores are shares, where an expectile's are residuals in units of τ.
-            pull, stride_now = (gradient, tau * stride) if is_quantile else (tau * gradient, stride)
+            descent, stride_now = (
+                (gradient, tau * stride) if is_quantile else (tau * gradient, stride)
+            )
             longest = tau * jnp.sqrt(n) if is_quantile else 4 * tau * score_norm
-            secant = secant.stepped(pull, stride_now, longest, tau > 0.5 * at.tau)
+            secant = secant.stepped(descent, stride_now, longest, tau > 0.5 * at.tau)
             move = dot(basis, secant.step)
         if is_quantile:  # Rounding moves only the rows in the band, and their count most of all.
             rms = jnp.minimum(rms * stride, tau * jnp.sqrt(equations.z) / 2)

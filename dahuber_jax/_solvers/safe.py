@@ -81,7 +81,7 @@ def _solve(
 
     def gradient_at(u: Array) -> tuple[Array, Array]:
         scores, length = equations.scores(u)
-        gradient = dot(design.pull(scores), basis)
+        gradient = dot(design.crossprod(scores), basis)
         return gradient, norm(gradient) / jnp.where(length > 0, length, 1)
 
     def descend(last: Progress, tau: Array, target: Array, stop: Array) -> Progress:

@@ -21,14 +21,14 @@ class Secant(NamedTuple):
 
     Attributes:
         shape: that inverse, over the stride which would suit rows of equal curvature.
-        step, pull: the last step, and the negative gradient that it was taken from.
-        expected: how much that step should lower the pull, times the stride.
+        step, descent: the last step, and the negative gradient that it was taken from.
+        expected: how much that step should shorten the descent, times the stride.
         was_cut: whether it was shortened.
     """
 
     shape: Float[Array, "p p"]
     step: Vector
-    pull: Vector
+    descent: Vector
     expected: Vector
     was_cut: Flag
 
@@ -37,11 +37,11 @@ class Secant(NamedTuple):
         zero = jnp.zeros_like(like)
         return Secant(jnp.eye(len(like), dtype=like.dtype), zero, zero, zero, jnp.asarray(False))
 
-    def stepped(self, pull: Vector, stride: Scalar, longest: Scalar, learns: Flag) -> "Secant":
-        """With the next step, after learning from how the last one changed the pull."""
+    def stepped(self, descent: Vector, stride: Scalar, longest: Scalar, learns: Flag) -> "Secant":
+        """With the next step, after learning from how the last one changed the descent."""
         length = norm(self.step)  # All are divided by this, so that no product leaves the range.
         step, expected = self.step / length, self.expected / length
-        change = (self.pull - pull) * (stride / length)
+        change = (self.descent - descent) * (stride / length)
         met, wanted = dot(step, change), dot(step, expected)
         curvature = jnp.maximum(met, _LEAST_CURVATURE * wanted)
         change += jnp.where(curvature > met, (curvature - met) / (wanted - met), 0) * (
@@ -52,6 +52,6 @@ class Secant(NamedTuple):
         half = (step * (1 + dot(change, predicted) / curvature) / 2 - predicted) / curvature
         update = half[:, None] * step[None, :] + step[:, None] * half[None, :]
         shape = self.shape + jnp.where(learns & (curvature > 0), update, 0)
-        step = stride * dot(shape, pull)
+        step = stride * dot(shape, descent)
         share = jnp.minimum(longest / norm(step), 1)
-        return Secant(shape, share * step, pull, share * stride * pull, share < 1)
+        return Secant(shape, share * step, descent, share * stride * descent, share < 1)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, PyTree
 
 from .._inputs.arrays import as_array
+from .._inputs.kinds import Numbers
 from .._inputs.options import as_loss, numeric_options
 from .._model.losses import FAR, Loss, clip
 from .._numerics.rows import reduce_rows
@@ -152,7 +153,11 @@ def _count_examples(gradients: list[Gradients], taus: list[Each]) -> int:
 
 
 def robust_aggregate(
-    n_examples: Any = None, *, axis_name: AxisName = None, z: Any = None, loss: Loss | str = "huber"
+    n_examples: Any = None,
+    *,
+    axis_name: AxisName = None,
+    z: Numbers | None = None,
+    loss: Loss | str = "huber",
 ) -> "optax.GradientTransformation":
     """Average per-example gradients, with each coordinate clipped at its own τ for the data set.
 

@@ -13,6 +13,7 @@ from jax import lax
 from .._estimators.dispatch import for_each_replication
 from .._inputs.arrays import as_array, for_reading, mask_of, rearranged
 from .._inputs.data import Axis, broadcast_to, sample_problem
+from .._inputs.kinds import Data, Numbers
 from .._inputs.options import as_loss, numeric_options
 from .._inputs.pairing import like
 from .._inputs.weights import observation_count, without_dropped_rows
@@ -144,15 +145,15 @@ def _mean_loss(
 
 
 def adaptive_huber_loss(
-    predictions: Any,
-    targets: Any = None,
+    predictions: Data,
+    targets: Data | None = None,
     state: TauState | None = None,
     *,
     axis_name: AxisName = None,
     axis: Axis = None,
-    weights: Any = None,
-    counts: Any = None,
-    z: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    z: Numbers | None = None,
     loss: Loss | str = huber,
     nan_policy: str = "propagate",
 ) -> tuple[AnyArray, TauState]:
@@ -190,14 +191,14 @@ def adaptive_huber_loss(
 
 
 def whole_sample_loss(
-    predictions: Any,
-    targets: Any = None,
+    predictions: Data,
+    targets: Data | None = None,
     *,
     axis_name: AxisName = None,
     axis: Axis = None,
-    weights: Any = None,
-    counts: Any = None,
-    z: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
+    z: Numbers | None = None,
     loss: Loss | str = huber,
     nan_policy: str = "propagate",
 ) -> AnyArray:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from .._inference.pairing import Pair, SingleFit
 from .._inference.residuals import Residuals
+from .._inputs.kinds import Data, Numbers
 from .._inputs.options import as_loss, check_choice
 from .._model.losses import LOSSES, Loss
 from ._style import GUIDE, add_legend, labelled_axes
@@ -30,11 +31,11 @@ def losses(
 
 def residuals(
     fit: SingleFit,
-    X: Any,
-    y: Any = None,
+    X: Data,
+    y: Data | None = None,
     *,
-    weights: Any = None,
-    counts: Any = None,
+    weights: Numbers | None = None,
+    counts: Numbers | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The residuals of one fit against ±τ. If some are far out, the axis turns logarithmic.

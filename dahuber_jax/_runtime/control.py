@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from .._model.problem import Flag
-from .._runtime import stragglers
-from .._runtime.policy import Policy
-from .._runtime.precision import namespace
+from . import stragglers
+from .policy import Policy
+from .precision import namespace
+from .stragglers import Flag
 
 T = TypeVar("T")
 
