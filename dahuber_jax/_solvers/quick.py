@@ -223,9 +223,7 @@ def factor_design(problem: Problem, settings: Settings) -> Factored:
         basis, is_sound = cholesky_basis(gram, design.present)
         return gram.astype(problem.dtype), basis.astype(problem.dtype), is_sound
 
-    # A fit with a level takes many steps from any start, so it gains by this at a smaller size.
-    is_large = design.centered is None or (settings.has_level and design.X.size > LARGE // 4)
-    if is_large and problem.dtype != jnp.float32:
+    if design.X.size > LARGE // 4 and problem.dtype != jnp.float32:
         # The product is half of a large fit's time, and a basis need not be exact to steer steps.
         rough = factors(jnp.float32)
         gram, basis, is_sound = when(~rough[2], lambda: factors(problem.dtype), rough)
