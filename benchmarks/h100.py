@@ -108,6 +108,8 @@ WORK = [
     Work("one step", one_step, 10_000, 500, 50, members=ALL),
     Work("truncated means", lambda y: dh.truncated_mean(y, axis=-1), 1_000_000, 100),
     Work("automatic Lasso", dh.huber_lasso, 1000, 250, 1000),
+    Work("expectiles", functools.partial(dh.expectile_regression, level=0.1), 100_000, 500, 5),
+    Work("shortfalls", functools.partial(dh.shortfall_regression, level=0.1), 100_000, 500, 5),
     Work("covariance", lambda X, y: dh.huber_cov(X), 10_000, 500, 50),
     Work("gradient of means", gradient(mean), 1_000_000, 100),
     Work("gradient of one step", gradient(one_step), 100_000, 500, 5),

@@ -66,6 +66,6 @@ __all__ += _inference.__all__
 __all__ += _simulation.__all__
 __all__ += _training.__all__
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 _pickles.install(globals())

@@ -132,3 +132,13 @@ def test_two_steps_hold_under_geometric_weights(rng):
     with silence():
         fit = dh.huber_regression(X, y, weights=weights, method="two_step")
     assert certificate.certified(fit, X, y, weights).all()
+
+
+def test_a_wild_row_with_most_of_the_weight_costs_no_digits():
+    X, y = data()
+    weights, y[0] = np.r_[200.0, np.ones(99)], 1e12
+    repeated = np.c_[X[:, 0], X[:, 0]]  # This sends it to the safe solver.
+    with pytest.warns(dh.FitWarning, match="RANK_DEFICIENT"):
+        narrow = dh.huber_regression(np.float32(repeated), np.float32(y), weights=weights)
+    wide = dh.huber_regression(X[:, 0], y, weights=weights)
+    assert_close(narrow.predict(repeated), wide.predict(X[:, 0]), 1e-3)

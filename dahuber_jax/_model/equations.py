@@ -161,6 +161,13 @@ class Equations:
         """Whether τ is a quantile's bandwidth, which makes `band_count` equal z."""
         return self.quantile_level is not None and self.fixed_tau is None
 
+    @property
+    def votes(self) -> PerRow | None:
+        """Each row's weight as τ → 0. A scale only says how soon a row is clipped."""
+        if self.scales is None:
+            return self.mass
+        return weigh((self.scales > 0).astype(self.scales.dtype), self.counts)
+
     def by_side(self, values: PerRow, r: PerRow) -> PerRow:
         """The values, times an expectile's scales for these residuals."""
         level = self.expectile_level

@@ -54,10 +54,6 @@ class Settings(NamedTuple):
         return self.method == "two_step"
 
     @property
-    def has_level(self) -> bool:
-        return self.method in ("expectile", "quantile", *SHORTFALL_SIGNS)
-
-    @property
     def shortfall_sign(self) -> int:
         """−1 for the lower tail's shortfall, 1 for the upper's, and 0 for any other fit."""
         return SHORTFALL_SIGNS.get(self.method, 0)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._numerics.median import median
-from .._numerics.rows import largest, smallest, smallest_positive, total
+from .._numerics.rows import count, largest, smallest, smallest_positive, total
 from .equations import Equations
 from .problem import Problem
 
@@ -26,15 +26,15 @@ class Response(NamedTuple):
     largest: Array
 
     @staticmethod
-    def of(problem: Problem, intercept: bool, level: Array | None = None) -> "Response":
-        """With a `level`, it is about that quantile of y instead."""
-        weights, y = problem.mass, problem.observed(problem.y)
+    def of(problem: Problem, equations: Equations, intercept: bool) -> "Response":
+        """For a quantile, it is about that quantile of y instead."""
+        votes, level, y = equations.votes, equations.quantile_level, problem.observed(problem.y)
         origin = jnp.zeros((), y.dtype)
         if intercept:
             guess = problem.typical(y)
-            spread = 3 * total(jnp.abs(y - guess), weights) / problem.n
+            spread = 3 * total(jnp.abs(y - guess), problem.mass) / problem.n
             twice_rank = None if level is None else _twice_rank(problem.n, level)
-            origin = median(y, weights, guess, spread, n=twice_rank)
+            origin = median(y, votes, guess, spread, n=twice_rank)
         if intercept and problem.weights is not None:
             # Under a few heavy weights the median is a mean of rows, which a wild one may drag.
             distance = jnp.abs(y - origin)
@@ -64,6 +64,6 @@ class Response(NamedTuple):
         info = jnp.finfo(noise.dtype)
         # A geometric mean, because a wild row that is fitted exactly says nothing of the others.
         logs = jnp.log(jnp.maximum(noise + info.eps * self.finest, info.tiny))
-        typical = jnp.exp(total(logs, equations.mass) / equations.n)
+        typical = jnp.exp(total(logs, equations.votes) / count(logs, equations.votes))
         level = jnp.maximum(8 * typical, info.eps * jnp.abs(self.origin) / 2)
         return jnp.maximum(level, 64 * info.tiny) * equations.tau_per_score

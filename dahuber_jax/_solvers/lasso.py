@@ -126,16 +126,13 @@ class Lasso:
         design, moments = standardized
         scaling = Scaling.of(moments, settings.fit_intercept)
         varying = total((moments.deviation > 0).astype(problem.y.dtype))
-        equations, voters = Equations.of(problem, settings, varying), problem
-        if equations.scales is not None:
-            # A heavy wild row is clipped like any other, so it must not carry the origin away.
-            voters = problem._replace(counts=problem.observed_counts, weights=None)
+        equations = Equations.of(problem, settings, varying)
         return Lasso(
             problem,
             settings,
             design.with_spread(moments.deviation, problem.tolerance),
             scaling,
-            Response.of(voters, settings.fit_intercept),
+            Response.of(problem, equations, settings.fit_intercept),
             equations,
             Penalty.of(problem, settings, moments.deviation).on_scaled_columns(scaling.inverse),
             moments.deviation,

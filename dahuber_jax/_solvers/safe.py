@@ -72,7 +72,7 @@ def _solve(
     if settings.penalized:
         counted = jnp.sum((moments.deviation > 0).astype(rank.dtype))
     equations = Equations.of(problem, settings, counted)
-    response = Response.of(problem, design.intercept, equations.quantile_level)
+    response = Response.of(problem, equations, design.intercept)
 
     column_rms = jnp.concatenate([jnp.ones(1, rank.dtype), jnp.hypot(*moments)])
 
