@@ -72,6 +72,7 @@ def accelerator_layout(monkeypatch):
     return lambda: monkeypatch.setattr(policy, "default_platform", lambda: "gpu")
 
 
+@pytest.mark.exhaustive
 def test_the_accelerator_layout_gives_the_same_fits(accelerator_layout):
     X, y = hard_batch()
     X, y = X[5:9], y[5:9]

@@ -16,7 +16,7 @@ check = functools.partial(check_grads, modes=("fwd", "rev"), eps=1e-6, atol=2e-4
 
 def grid():
     """Every estimator with every loss. Second order compiles slowly, so most are optional."""
-    default = {("mean", 0), ("mean", 2), ("one_step", 3), ("two_step", 1), ("lasso", 4)}
+    default = {("mean", 0), ("one_step", 3), ("lasso", 4)}
     for name in ESTIMATORS:
         for j, loss in enumerate(LOSSES):
             marks = () if (name, j) in default else pytest.mark.exhaustive
@@ -43,6 +43,7 @@ def test_second_order_of_tau_and_the_truncated_mean(rng):
     check(both, (jnp.asarray(data(n=30)[1]), jnp.asarray(rng.uniform(0.5, 2, 30)), 4.2), order=2)
 
 
+@pytest.mark.exhaustive
 def test_second_order_of_a_batch_with_fixed_tau():
     def means(y, tau):
         return values(dh.huber_mean(y, axis=1, tau=tau, loss="pseudo_huber_1", tol=1e-13))

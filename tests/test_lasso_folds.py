@@ -101,6 +101,7 @@ def test_a_batch_in_pieces(monkeypatch):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("grid", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_the_scores_have_derivatives(rng, grid):
     X, y = data(n=N, d=D)
     point = {"X": X, "y": y, "weights": rng.uniform(1, 2, N)}

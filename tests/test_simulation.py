@@ -282,6 +282,7 @@ def test_several_devices():
 
 
 @pytest.mark.parametrize("fate", ["lives", "dies"])
+@pytest.mark.exhaustive
 def test_two_processes(fate):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -311,6 +312,7 @@ def test_the_main_jobs_lassos_are_the_plain_and_the_default_one():
     assert_close(ours(X, y).coef, dh.huber_lasso(X, y).coef)
 
 
+@pytest.mark.exhaustive
 def test_the_main_job_prints_its_table():
     sizes = [
         "--mean-reps=200",
