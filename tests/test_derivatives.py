@@ -36,6 +36,7 @@ def test_second_order(rng, name, loss):
     check(fit, (jax.tree.map(jnp.asarray, arguments),), order=2)
 
 
+@pytest.mark.exhaustive
 def test_second_order_of_tau_and_the_truncated_mean(rng):
     def both(x, weights, z):
         return dh.solve_tau(x, z, weights=weights), dh.truncated_mean(x, weights=weights).mean

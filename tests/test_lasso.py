@@ -40,6 +40,7 @@ def test_squared_error_without_standardising_is_the_elastic_net(rng):
 
 
 @pytest.mark.parametrize("method", ["one_step", "two_step"])
+@pytest.mark.exhaustive
 def test_a_default_path_starts_where_the_first_slope_enters(rng, method):
     X, y = wide()
     options = {"method": method, "counts": rng.integers(1, 3, 60), "loss": "pseudo_huber_1"}
@@ -87,6 +88,7 @@ def test_one_wild_response_does_not_pick_the_empty_model(rule):
     assert fits[0].penalty >= dh.huber_lasso_cv(X, np.r_[1e8, y[1:]]).fit.penalty
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_of_a_batch_with_a_failure():
     X, y = wide(batch=(3,))
     y[1, 0] = np.nan
@@ -108,6 +110,7 @@ def test_the_automatic_penalty_is_near_the_best_and_free_of_units():
     assert_close(1e6 * dh.huber_lasso(X * 50, 1e-6 * y + 1).penalty, fit.penalty)
 
 
+@pytest.mark.exhaustive
 def test_the_automatic_penalty_with_no_signal_or_no_noise(rng):
     X = wide(batch=(20,))[0]
     fit = dh.huber_lasso(X, rng.standard_t(2, (20, 60)))
@@ -119,6 +122,7 @@ def test_the_automatic_penalty_with_no_signal_or_no_noise(rng):
         assert not dh.huber_lasso(X, np.ones((20, 60))).coef.any()
 
 
+@pytest.mark.exhaustive
 def test_float32_keeps_tau_when_a_wild_value_is_fitted_exactly():
     X, y = (np.float32(a) for a in wide())
     y[0] = 1e9

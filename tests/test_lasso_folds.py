@@ -16,6 +16,7 @@ LABELS = np.arange(N) % 5
 SPLITS = list(KFold(5).split(np.arange(N)))
 
 
+@pytest.mark.exhaustive
 def test_repeated_indices_count_as_repeated_rows():
     X, y = data(n=N, d=D)
     splits = [(np.r_[train, train[:9]], np.r_[test, test[:2]]) for train, test in SPLITS]

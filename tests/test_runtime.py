@@ -106,6 +106,7 @@ def test_after_a_fork_and_at_exit():
     assert "spawn" in refusal
 
 
+@pytest.mark.exhaustive
 def test_meshes():
     result = run_python("-m", "tests.scripts", "meshes", **ON_CPU)
     assert result.returncode == 0, result.stderr
