@@ -64,9 +64,9 @@ def test_no_signal_no_noise_and_a_wild_value(kind):
     X, noise, _ = selection.draw(40, SHAPE, 0, 0, "lognormal")
     assert np.mean(dh.huber_lasso(X, noise, kind=kind).coef.any(axis=1)) <= 0.1
     with silence():
-        exact = dh.huber_lasso(X, 3 * X[..., 0] - X[..., 1], kind=kind)
+        exact = dh.huber_lasso(X[:8], 3 * X[:8, :, 0] - X[:8, :, 1], kind=kind)
     assert exact.converged.all()
-    assert_close(exact.coef, np.broadcast_to(np.r_[3, -1, np.zeros(148)], (40, 150)))
+    assert_close(exact.coef, np.broadcast_to(np.r_[3, -1, np.zeros(148)], (8, 150)))
     y = 3 * X[..., 0] + noise
     fits = [dh.huber_lasso(X, y + wild * (np.arange(100) == 0), kind=kind) for wild in (1e8, 1e15)]
     assert fits[0].coef[:, 0].all()

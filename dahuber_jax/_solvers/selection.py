@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from .._model.problem import Scalar
+from .._model.problem import Scalar, Status
 from .._numerics.rows import total
 from .._runtime.branches import choose
 from .lasso import Lasso
@@ -92,6 +92,7 @@ class Selection(NamedTuple):
         is_done = search.best.power < now.power
         is_done |= best.gain_over(now.left_out, lasso) > 2 * chance(lasso)
         is_done &= (largest_score(lasso, now.fit) < noise_level) & ~search.has_signal_left
+        is_done |= self.best.candidate.fit.status == Status.ZERO_SCALE  # No fit beats an exact one.
         is_close = ~search.is_still & (shortfall(lasso, now) > -_HALF_STEPS_WITHIN)
         power = jnp.where(is_close, now.power + 0.5, search.power)
         return search._replace(power=power, finished=search.finished | is_done)
