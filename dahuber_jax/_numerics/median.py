@@ -128,7 +128,8 @@ def median(
     ends = _middle_values(*lax.stop_gradient((x, weights, guess, spread, n)), rough)
     if differentiable:
         observed = x if weights is None else jnp.where(weights > 0, x, jnp.inf)
-        ends = x[_first_equal(observed, ends)]
+        # One at a time, since a kernel can hold the transpose of only one index.
+        ends = jnp.stack([x[place] for place in _first_equal(observed, ends)])
     first, last = ends
     if weights is None:
         return first + (last - first) / 2

@@ -157,7 +157,8 @@ def sweep(job: Job, fields: Fields, count: Array | None = None) -> Packed:
         return kernels.in_kernel(
             lambda policy: _runner(job._replace(policy=policy), fields)({}, policy),
             job.policy,
-            is_one_kernel(job, fields),
+            # A single pullback would compile for longer than its kernel could ever save.
+            is_one_kernel(job, fields) and not job.task.gives_rows,
         )
     (size,) = next(iter(batched.values()))
     last = size - 1 if count is None else count - 1

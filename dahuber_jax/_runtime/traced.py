@@ -160,9 +160,11 @@ def _own_rule(job: Job, primals: Any, tangents: Any) -> tuple[Packed, Packed]:
     }
     if not dots:
         return packed, Packed(jnp.zeros_like(packed.rows), packed.layout)
-    # The cotangent of a shared field is a sum over the batch, which a task cannot give.
-    batched = job.task.batch_shapes(fields)
-    fits_kernel = is_one_kernel(job, fields) and (not batched or dots.keys() <= batched.keys())
+    # A shared field's cotangent is a sum over the batch, which a task cannot give. A matrix's is
+    # faster from JAX's own transpose.
+    own = job.task.batch_shapes(fields) or fields
+    vectors = {name for name in own if len(job.task.axes[name]) < 2}
+    fits_kernel = is_one_kernel(job, fields) and dots.keys() <= vectors
     rows = (_tangents_with_pullback if fits_kernel else _tangents)(job, fields, packed, dots)
     return packed, Packed(rows, packed.layout)
 
