@@ -203,12 +203,19 @@ def rescued(job: Job, fields: Fields, packed: Packed) -> Packed:
     if not pending.ndim:
         rows = lax.cond(pending, lambda: sweep(job, fields).rows, lambda: packed.rows)
         return Packed(rows, packed.layout)
-    few = max(1, stragglers.FEW_BYTES // (value_bytes * job.task.footprint(fields)[0]))
+    own, shared = job.task.footprint(fields)
+    few = max(1, stragglers.FEW_BYTES // (value_bytes * own))
     chunk = min(len(pending), chunk_size(job, fields, value_bytes), few)
-    rows = stragglers.redo(
-        pending, packed.rows, lambda chosen: _chosen_runner(job, fields)(chosen).rows, chunk
-    )
-    return Packed(rows, packed.layout)
+
+    def redone() -> Array:
+        return stragglers.redo(
+            pending, packed.rows, lambda chosen: _chosen_runner(job, fields)(chosen).rows, chunk
+        )
+
+    if not shared and len(pending) > 1:
+        return Packed(redone(), packed.layout)
+    # XLA lifts what all steps share out of a loop, even one of no steps, but not out of a branch.
+    return Packed(lax.cond(pending.any(), redone, lambda: packed.rows), packed.layout)
 
 
 def map_chunks(function: Callable[[Any], T], own: Any, job: Job, fields: Fields) -> T:

@@ -139,15 +139,10 @@ def rarely(condition: Flag, compute: Callable[[], T], otherwise: T, policy: Poli
 
 def redo(pending: Bool[Array, " batch"], results: T, run: Callable[[Array], T], chunk: int) -> T:
     """The results, with `run(indices)` for the pending members, `chunk` of them at a time."""
+    ranks = jnp.cumsum(pending, dtype=jnp.int32)
 
-    def in_chunks() -> T:
-        ranks = jnp.cumsum(pending, dtype=jnp.int32)
+    def write(i: Array, results: T) -> T:
+        chosen = _members(ranks, i * chunk, chunk)
+        return _put(results, chosen, run(chosen))
 
-        def write(i: Array, results: T) -> T:
-            chosen = _members(ranks, i * chunk, chunk)
-            return _put(results, chosen, run(chosen))
-
-        return lax.fori_loop(jnp.int32(0), -(-ranks[-1] // chunk), write, results)
-
-    # XLA lifts work on shared data out of a loop, even one of no steps, but not out of a branch.
-    return lax.cond(jnp.any(pending), in_chunks, lambda: results)
+    return lax.fori_loop(jnp.int32(0), -(-ranks[-1] // chunk), write, results)
