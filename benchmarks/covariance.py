@@ -12,8 +12,15 @@ import numpy as np
 
 import dahuber_jax as dh
 
-from .timing import NOISES, Table, describe_machine, duration, in_fresh_process, optional
-from .training import median_times
+from .timing import (
+    NOISES,
+    Table,
+    describe_machine,
+    duration,
+    in_fresh_process,
+    interleaved,
+    optional,
+)
 
 
 def errors():
@@ -79,7 +86,7 @@ def speed():
     for (n, d), method, peer in cases:
         X = NOISES["t(3)"](rng, (n, d))
         calls = functools.partial(dh.huber_cov, X, method=method), functools.partial(peers[peer], X)
-        times = median_times(calls, 21 if method == "centered" else 5)
+        times = interleaved(*calls, budget=1)
         label = f"{method}, {n:,} × {d:,}; {peer}"
         table.row(label, *map(duration, times), f"{times[0] / times[1]:.2g}")
     run = in_fresh_process(
